@@ -1,0 +1,203 @@
+"""Opens and closes a pool's connections. Connects run on helper threads, so callers keep their deadlines."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+
+from .clock import Clock
+from .driver.opening import open_session
+from .driver.session import Session
+from .driver.target import CONNECT_TIMEOUT, Target, build_target
+from .errors import ConnectionRejected, one_line
+from .events import CloseReason, EventKind, Reporter, logger
+from .inventory import Attempt, Claim, Inventory, Seized, Slot
+from .metrics import Tally
+from .options import Options
+from .outage import Outage, jitter
+
+#: Each lifetime is cut short by up to this share, so that connections opened together don't end together.
+LIFETIME_JITTER = 0.1
+#: While the pool has connections, a waiter gets this long to be served by one before it hears of a rejection.
+REJECTION_GRACE = 0.5
+
+
+class Connector:
+    def __init__(self, options: Options, reporter: Reporter, on_long_outage: Callable[[], object]) -> None:
+        self.options = options
+        self.reporter = reporter
+        self.inventory: Inventory[Session] = Inventory(options.min_size, options.max_size)
+        self.tally = Tally(self.inventory)
+        #: A connection not heard from since then is pinged before it is lent.
+        self.suspect_before = float("-inf")
+        self.stopping = threading.Event()
+        self._on_long_outage = on_long_outage
+        # Guarded by the inventory's lock.
+        self.outage = Outage()
+        self._threads: dict[Attempt, threading.Thread] = {}
+        self._long_outage_at = 0.0
+
+    def fill(self, floor: int = 0) -> None:
+        """Start the connects that waiters, `min_size` and `floor` call for, as far as an outage allows."""
+        inventory, outage = self.inventory, self.outage
+        while len(inventory.slots) < inventory.max_size:
+            now = Clock.now()
+            starts = max(now, outage.retry_at)
+            attempt = Attempt(starts, overdue=starts + CONNECT_TIMEOUT)
+            try:
+                with inventory.lock:
+                    at_once = min(outage.window, self.options.num_workers)
+                    size = max(floor, inventory.min_size if outage.may_refill(now) else 0)
+                    if not inventory.reserve(attempt, now, at_once, size):
+                        return
+                name = f"syncpool-{self.reporter.name}-connect"
+                thread = threading.Thread(target=self._run, args=(attempt,), name=name, daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:  # Python 3.12 starts no threads once it is exiting, as in `atexit`
+                    self._run(attempt, carry_on=False)
+                    return
+            except BaseException:
+                with inventory.lock:
+                    if attempt not in self._threads:  # if its thread does start, it finds the room gone
+                        inventory.release(attempt)
+                raise
+
+    def discard(self, claim: Claim, reason: CloseReason) -> None:
+        """Close the claim's connection, which nobody is using, and only then free its room."""
+        if (slot := claim.slot) is not None:
+            slot.resource.close()
+            self._remove(claim, slot, reason)
+
+    def discard_all(self, seized: Seized, reason: CloseReason) -> None:
+        for claim in seized:
+            self.discard(claim, reason)
+
+    def cut(self, claim: Claim, reason: CloseReason, why: str) -> threading.Thread | None:
+        """Like `discard`, for a connection that may be in use. Gives the thread that cancels its query."""
+        if (slot := claim.slot) is None:
+            return None
+        canceller: threading.Thread | None = slot.resource.cut(reason, why)
+        self._remove(claim, slot, reason)
+        return canceller
+
+    def put_back(self, claim: Claim, now: float) -> None:
+        """Pass the claim's connection on, or close it if it is not to be used again."""
+        inventory = self.inventory
+        if (slot := claim.slot) is None:
+            return
+        if (reason := slot.resource.spoiled) is None:
+            if inventory.give_back(claim, now):
+                return
+            if inventory.closed:
+                reason = CloseReason.POOL_CLOSED
+            elif slot.generation != inventory.generation:
+                reason = CloseReason.DRAINED
+            else:
+                reason = CloseReason.LIFETIME if now >= slot.expires else CloseReason.RESIZED
+        self.discard(claim, reason)
+
+    def breaker_open(self, now: float, patience: float) -> bool:
+        """Whether a caller who would wait for `patience` seconds is better failed at once."""
+        with self.inventory.lock:
+            return (
+                self.outage.breaker_open(now, patience)
+                and not self.outage.rejected  # that fails callers by itself, and with the better error
+                and all(slot.resource.spoiled for slot in self.inventory.slots.copy())
+            )
+
+    def threads(self) -> list[threading.Thread]:
+        with self.inventory.lock:
+            return list(self._threads.values())
+
+    def _remove(self, claim: Claim, slot: Slot[Session], reason: CloseReason) -> None:
+        now = Clock.now()
+        with self.inventory.lock:
+            if not self.inventory.remove(claim, now):
+                return
+            self.tally.closes[reason] += 1
+            if reason in (CloseReason.LOST, CloseReason.UNRESPONSIVE):
+                self.suspect_before = now
+                self.outage.suspected()
+        self.fill()
+        words = slot.resource.last_words
+        level = logging.INFO if words else logging.DEBUG
+        self.reporter.log(level, f"closed a connection: {reason}" + (f" ({words})" if words else ""))
+        self.reporter.emit(EventKind.CLOSE, now - slot.born, reason=reason, message=words)
+
+    def _run(self, attempt: Attempt, carry_on: bool = True) -> None:
+        inventory = self.inventory
+        with inventory.lock:
+            if attempt not in inventory.attempts:
+                return
+            self._threads[attempt] = threading.current_thread()
+        try:
+            connected = not self.stopping.wait(attempt.starts - Clock.now()) and self._connect(attempt)
+            inventory.release(attempt)
+            # With nobody waiting, the next try is left to the reaper. A chain of these threads would keep a
+            # pool that has been dropped alive for as long as its server is down.
+            if carry_on and (connected or inventory.waiters):
+                self.fill()
+        finally:
+            with inventory.lock:
+                inventory.release(attempt)
+                del self._threads[attempt]
+
+    def _connect(self, attempt: Attempt) -> bool:
+        started = Clock.now()
+        try:
+            target = self._target()
+            attempt.overdue = Clock.now() + target.patience
+            session = open_session(target, self.options)
+        except Exception as error:
+            self._failed(attempt, error, started)
+            return False
+        now = Clock.now()
+        lifetime = self.options.max_lifetime * (1 - jitter.uniform(0, LIFETIME_JITTER))
+        claim, _owner = Claim.new()
+        inventory = self.inventory
+        with inventory.lock:
+            inventory.admit(attempt, Slot(session, now, now + lifetime), claim)
+            self.tally.connected(now - started)
+            outage_began = None if self.outage.error is None else self.outage.since
+            demand_met = len(inventory.waiters) <= 1 and len(inventory.slots) >= inventory.min_size
+            self.outage.succeeded(demand_met=demand_met)
+        if outage_began is not None:
+            self.reporter.log(logging.WARNING, f"connected again after {now - outage_began:.1f} s")
+        self.reporter.emit(EventKind.CONNECT, now - started)
+        self.put_back(claim, now)
+        return True
+
+    def _target(self) -> Target:
+        conninfo, kwargs = self.options.conninfo, self.options.kwargs
+        arguments = (conninfo() if callable(conninfo) else conninfo, kwargs() if callable(kwargs) else kwargs)
+        try:
+            return build_target(*arguments, self.options)
+        except (TypeError, ValueError) as error:
+            raise ConnectionRejected(str(error)) from None
+
+    def _failed(self, attempt: Attempt, error: Exception, started: float) -> None:
+        now = Clock.now()
+        inventory = self.inventory
+        rejected = isinstance(error, ConnectionRejected)
+        with inventory.lock:
+            self.tally.count("connect_errors")
+            if attempt.generation != inventory.generation:  # it was aimed at what the pool has since left
+                return
+            begins = self.outage.failed(error, rejected, started, now)
+            inventory.release(attempt)
+            if rejected:
+                # Those who came after the attempt began get one of their own: the password may have changed.
+                inventory.refuse(error, min(started, now - REJECTION_GRACE) if inventory.slots else started)
+            if begins:
+                self._long_outage_at = started + self.options.reconnect_timeout
+            if is_long := now >= self._long_outage_at:
+                self._long_outage_at = now + self.options.reconnect_timeout
+        message = f"can't connect, and will keep trying: {one_line(error)}"
+        self.reporter.error(message, error, logging.WARNING if begins or is_long else logging.DEBUG)
+        if is_long:
+            try:
+                self._on_long_outage()
+            except Exception:
+                logger.exception("pool %r: reconnect_failed raised", self.reporter.name)

@@ -1,0 +1,120 @@
+"""Operations on a whole pool: waiting for it to fill, checking it, resizing it and closing it."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from . import diagnosis, leaks, vetting
+from .clock import Clock
+from .connector import Connector
+from .events import CloseReason
+from .inventory import Claim
+from .lender import Lender
+from .loan import Loan
+
+#: These operations are rare, so they poll and spare checkouts and returns any signalling.
+POLL = 0.005
+#: How long close() waits for helper threads. A connect that outlasts it closes what it opens.
+JOIN_TIME = 0.5
+
+
+def start(lender: Lender) -> None:
+    lender.reaper.keep_running()
+    lender.connector.fill()
+
+
+def wait_until_ready(lender: Lender, timeout: float) -> None:
+    connector, inventory = lender.connector, lender.inventory
+    started = Clock.now()
+    lender.reaper.keep_running()
+    while not inventory.closed:
+        wanted = max(inventory.min_size, 1)
+        with inventory.lock:
+            # A slot that the connector still holds is not ready yet.
+            if len(inventory.idle) + sum(isinstance(c, Loan) for _, c in inventory.holders()) >= wanted:
+                return
+            outage = connector.outage
+            rejection = outage.error if outage.rejected and outage.failed_at >= started else None
+        if rejection is not None:
+            raise diagnosis.rejected(connector, rejection)
+        if (now := Clock.now()) >= started + timeout:
+            raise diagnosis.timed_out(connector, now, timeout, None)
+        connector.fill(wanted)
+        time.sleep(POLL)
+    raise diagnosis.closed(connector.reporter.name)
+
+
+def check_idle(lender: Lender) -> None:
+    connector, inventory = lender.connector, lender.inventory
+    lender.reaper.evict(Clock.now())
+    for slot in inventory.idle.copy():  # one at a time, so that the rest can be lent meanwhile
+        claim, _owner = Claim.new()
+        try:
+            if inventory.seize(slot, None, claim):
+                vetting.vet(connector, claim, Clock.now() + lender.options.timeout, None, ping=True)
+                connector.put_back(claim, Clock.now())
+        except BaseException:
+            connector.cut(claim, CloseReason.INTERRUPTED, "an exception interrupted the pool")
+            raise
+
+
+def resize(lender: Lender, min_size: int, max_size: int) -> None:
+    inventory = lender.inventory
+    with inventory.lock:
+        inventory.min_size, inventory.max_size = min_size, max_size
+    lender.reaper.evict(Clock.now())
+    if (
+        lender.reaper.thread is not None or inventory.slots or inventory.attempts
+    ):  # not a lazy pool's first use
+        lender.connector.fill()
+
+
+def drain(lender: Lender) -> None:
+    lender.connector.discard_all(lender.inventory.retire(), CloseReason.DRAINED)
+
+
+def shut_down(lender: Lender, grace: float) -> None:
+    connector, inventory = lender.connector, lender.inventory
+    deadline = Clock.now() + grace
+    idle = inventory.close()
+    connector.stopping.set()
+    lender.reaper.alarms.put(None)
+    connector.discard_all(idle, CloseReason.POOL_CLOSED)
+
+    # This thread's own loans can't come back while it waits here. They are closed when they do.
+    def is_elsewhere(claim: Claim) -> bool:
+        return isinstance(claim, Loan) and claim.thread_id != threading.get_ident()
+
+    while True:
+        leaks.reclaim_abandoned(connector, Clock.now())
+        if Clock.now() >= deadline or not any(is_elsewhere(claim) for _, claim in inventory.holders()):
+            break
+        time.sleep(POLL)
+    threads = cut_loans(connector, is_elsewhere, "the pool was closed")
+    deadline = Clock.now() + JOIN_TIME
+    for thread in (*threads, *connector.threads(), lender.reaper.thread):
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(max(0.0, deadline - Clock.now()))
+
+
+def cut_loans(
+    connector: Connector, chosen: Callable[[Claim], bool], why: str
+) -> list[threading.Thread | None]:
+    """End the chosen loans under their borrowers. Gives the threads that cancel their queries."""
+    inventory = connector.inventory
+    cancellers = []
+    for slot, loan in inventory.holders():
+        claim, _owner = Claim.new()
+        # A checkout that is still vetting its connection notices by itself that the slot is retired.
+        if (
+            isinstance(loan, Loan)
+            and loan.lent is not None
+            and chosen(loan)
+            and inventory.seize(slot, loan, claim)
+        ):
+            cancellers.append(connector.cut(claim, CloseReason.CUT, why))
+            connector.reporter.log(logging.WARNING, f"cut a loan because {why}. Holder: {loan.describe()}")
+    return cancellers

@@ -1,0 +1,84 @@
+"""Says why a caller got no connection, and what to do about it."""
+
+from __future__ import annotations
+
+from .connector import Connector
+from .errors import ConnectionRejected, PoolClosed, PoolTimeout, TooManyRequests, one_line
+from .loan import Loan
+
+HOLDERS_SHOWN = 5
+
+
+def timed_out(connector: Connector, now: float, timeout: float, setback: Exception | None) -> PoolTimeout:
+    """`setback` is why the last connection that this caller was given turned out to be unfit."""
+    inventory = connector.inventory
+    with inventory.lock:
+        has_room = len(inventory.slots) < inventory.max_size
+        cause = connector.outage.error if has_room else None
+        failing_for = now - connector.outage.since
+        started = min((attempt.starts for attempt in inventory.attempts.copy()), default=None)
+        holders = _holders(connector, now)
+        size, waiting = inventory.max_size, len(inventory.waiters)
+    if cause is not None:
+        why = f"the server can't be reached. Connects have failed for {failing_for:.1f} s: {one_line(cause)}"
+    elif setback is not None and has_room:
+        cause = setback
+        why = f"the connections that it tried were unfit for use. The last: {one_line(cause)}"
+    elif started is not None:
+        why = (
+            f"a connect has been under way for {max(0, now - started):.1f} s. Check the network, the name "
+            "server and `configure`, or raise `timeout`."
+        )
+    else:
+        why = (
+            f"the pool is full, with max_size={size} and {waiting} more waiting. "
+            "Return connections sooner, or raise max_size."
+        )
+    error = PoolTimeout(
+        f"pool {connector.reporter.name!r}: no connection within {timeout:g} s: {why}{holders}"
+    )
+    error.__cause__ = cause
+    return error
+
+
+def breaker_open(connector: Connector, now: float) -> PoolTimeout:
+    outage = connector.outage
+    cause = outage.error
+    error = PoolTimeout(
+        f"pool {connector.reporter.name!r}: the server can't be reached. Connects have failed for "
+        f"{now - outage.since:.1f} s, so callers fail at once while the pool keeps trying: {one_line(cause)}"
+    )
+    error.__cause__ = cause
+    return error
+
+
+def rejected(connector: Connector, cause: Exception) -> ConnectionRejected:
+    # Each caller gets an exception of its own: a shared one would collect every thread's traceback.
+    error = ConnectionRejected(f"pool {connector.reporter.name!r}: {cause}")
+    error.__cause__ = cause.__cause__
+    return error
+
+
+def too_many(connector: Connector, now: float) -> TooManyRequests:
+    return TooManyRequests(
+        f"pool {connector.reporter.name!r}: max_waiting={connector.options.max_waiting} callers are waiting "
+        f"already. Try again later, return connections sooner, or raise max_size.{_holders(connector, now)}"
+    )
+
+
+def closed(name: str) -> PoolClosed:
+    return PoolClosed(f"pool {name!r} is closed, and can't be used again: make a new one")
+
+
+def _holders(connector: Connector, now: float) -> str:
+    with connector.inventory.lock:
+        loans = [
+            (now - loan.lent, loan)
+            for _, loan in connector.inventory.holders()
+            if isinstance(loan, Loan) and loan.lent is not None
+        ]
+    if not loans:
+        return ""
+    loans.sort(key=lambda pair: -pair[0])
+    lines = [f"\n  {max(0, age):.1f} s: {loan.describe()}" for age, loan in loans[:HOLDERS_SHOWN]]
+    return f"\n{len(loans)} on loan, longest first:" + "".join(lines)

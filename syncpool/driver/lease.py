@@ -1,0 +1,261 @@
+"""The connection object that a borrower gets.
+
+Each loan has a new one, over a copy of the pooled connection's attributes, so what a borrower changes on it
+dies with it. All of psycopg's I/O (cursors, COPY, pipelines, transactions) goes through `Connection.wait`,
+which makes that the one place to stop a lease that has been returned.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import getpid
+from types import MemberDescriptorType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import psycopg
+from psycopg import pq
+from psycopg.abc import PQGen
+from psycopg.adapt import AdaptersMap
+from psycopg.pq.abc import PGresult
+from psycopg.sql import Composable
+
+from ..clock import Clock
+from ..events import CloseReason
+from . import outcome, wire
+from .session import BUSY, Session
+from .statements import Statements
+from .wire import ACTIVE, IDLE, INERROR, INTRANS, NEVER, UNKNOWN
+
+_Value = TypeVar("_Value")
+
+_NO_CONNECTION = pq.PGconn.connect_start(b"sslmode=-")
+_NO_CONNECTION.finish()
+#: Takes the changes that are made to a returned lease's `prepare_threshold`.
+NO_STATEMENTS = Statements()
+
+_MADE_ON_FIRST_USE = (
+    "pgconn",
+    "lock",
+    "adapters",
+    "_prepared",
+    "_notice_handlers",
+    "_notify_handlers",
+    "_notifies_backlog",
+)
+# Waits that can't commit anything, even in autocommit mode.
+_HARMLESS_WAITS = ("notifies", "exchange", "_enter_gen", "_rollback_gen")
+_STALE_STATEMENT = ("0A000", "26000")
+
+
+class _OnFirstUse:
+    """Stands in for an attribute until it is read. A loan that reads none of them needs no cleaning."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, lease: Lease | None, owner: type) -> Any:
+        if lease is None:
+            return self
+        attributes = lease.__dict__
+        fill = attributes.setdefault  # two threads that share the lease must end up with one lock
+        if (session := lease._session) is not None:
+            session.used = True
+        # Read again: a return that missed `used` had already disarmed the lease.
+        if session is None or lease._session is None:
+            fill("pgconn", _NO_CONNECTION)
+            fill("_prepared", NO_STATEMENTS)
+        else:
+            fill("pgconn", session.pgconn)
+            fill("_prepared", session.statements)
+        fill("lock", threading.Lock())
+        fill("adapters", AdaptersMap(lease._adapters))
+        fill("_notice_handlers", [*lease._configured_handlers[0]])
+        fill("_notify_handlers", [*lease._configured_handlers[1]])
+        fill("_notifies_backlog", deque())
+        return attributes[self._name]
+
+
+class Lease(psycopg.Connection[Any]):
+    #: None once the loan has ended.
+    _session: Session | None = None
+    #: The pool's record of the loan. Whoever pops it from the instance is the one who ends the loan.
+    _loan: Any = None
+    _pool: Any = None
+    _configured_handlers: tuple[tuple[Any, ...], tuple[Any, ...]] = ((), ())
+
+    if not TYPE_CHECKING:
+        # A lease owns nothing. A finalizer written in Python would cost time, and could swallow a Ctrl-C.
+        __del__ = tuple
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} [returned]>" if self._live_session() is None else super().__repr__()
+
+    @property
+    def closed(self) -> bool:
+        session = self._live_session()
+        return session is None or session.is_lost
+
+    @property
+    def broken(self) -> bool:
+        session = self._live_session()
+        return session is not None and session.is_lost
+
+    @property
+    def info(self) -> psycopg.ConnectionInfo:
+        # `pgconn` stays in place after the return, because loading rows that were already fetched reads
+        # the encoding and time zone from it.
+        return psycopg.ConnectionInfo(_NO_CONNECTION if self._live_session() is None else self.pgconn)
+
+    def fileno(self) -> int:
+        self._check_connection_ok()
+        return self.pgconn.socket
+
+    def close(self) -> None:
+        if self._loan is not None:
+            self._loan.close(self)
+
+    def wait(self, gen: PQGen[_Value], *args: Any, **kwargs: Any) -> _Value:
+        session = self._session
+        if session is None or session.pid != getpid():
+            if getattr(gen, "__name__", "") == "_close_gen":  # the reset has closed that server-side cursor
+                return None  # type: ignore[return-value]
+            raise self._refusal()
+        pgconn = session.pgconn
+        was_lost = pgconn.transaction_status == UNKNOWN
+        try:
+            session.active_at = BUSY
+            timed = gen if session.deadline == NEVER else wire.until(gen, session.deadline)
+            return super().wait(timed, *args, **kwargs)
+        except psycopg.Error as error:
+            if error.sqlstate in _STALE_STATEMENT:
+                session.statements.forget()
+            if session.is_lost and not was_lost:
+                self._raise_for_loss(session, error, getattr(gen, "__name__", ""))
+            raise
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                session.spoil(CloseReason.INTERRUPTED)
+            raise
+        finally:
+            session.active_at = Clock.now()
+            status = pgconn.transaction_status
+            if status != ACTIVE and status != UNKNOWN:
+                session.in_transaction = status != IDLE
+                if self._pipeline is None or not self._pipeline.result_queue:
+                    session.committing = False
+
+    @contextmanager
+    def transaction(self, *args: Any, **kwargs: Any) -> Iterator[psycopg.Transaction]:
+        with super().transaction(*args, **kwargs) as transaction:
+            yield transaction
+            # psycopg leaves the block in silence when the connection is gone, as if it had committed.
+            if self.closed and not transaction.force_rollback:
+                session = self._live_session()
+                raise self._refusal() if session is None else outcome.lost(session.last_words)
+
+    def _live_session(self) -> Session | None:
+        session = self._session
+        return session if session is not None and session.pid == getpid() else None
+
+    def _refusal(self) -> psycopg.InterfaceError:
+        if self._session is None:
+            return psycopg.InterfaceError(
+                "the connection is closed: it has been returned to the pool. Use it and its cursors only "
+                "inside the `with` block, or before putconn()."
+            )
+        return psycopg.InterfaceError(
+            "the connection is closed: it belongs to the process that this one was forked from. "
+            "Borrow a new one from the pool."
+        )
+
+    def _raise_for_loss(self, session: Session, error: psycopg.Error, wait: str) -> None:
+        reason = session.spoiled
+        session.spoil(CloseReason.LOST, error)
+        if session.in_transaction or not self._autocommit:
+            in_flight = wait not in _HARMLESS_WAITS and outcome.may_commit(session.statements.last)
+        else:
+            in_flight = wait not in _HARMLESS_WAITS
+        if (in_flight or session.committing) and not outcome.is_verdict(error):
+            session.in_transaction = False  # leaving the loan must not then claim a rollback
+            raise outcome.unknown(error)
+        if reason in (CloseReason.CUT, CloseReason.UNRESPONSIVE):
+            raise psycopg.OperationalError(f"the pool ended this loan: {session.last_words}") from error
+
+    def _check_connection_ok(self) -> None:
+        if self._session is None:
+            raise self._refusal()
+        super()._check_connection_ok()
+
+    def _should_cancel(self) -> bool:
+        session = self._live_session()
+        if session is None or not super()._should_cancel():
+            return False
+        # A cancel can arrive late and hit someone else's query. Either the return sees this mark, or the
+        # test below sees the return.
+        session.spoil(CloseReason.CANCELLED)
+        return self._session is not None
+
+    def _exec_command(self, command: Any, *args: Any, **kwargs: Any) -> PQGen[PGresult | None]:
+        if not isinstance(command, bytes):
+            command = command.as_bytes(self) if isinstance(command, Composable) else command.encode()
+        gen = super()._exec_command(command, *args, **kwargs)
+        if self._session is not None:
+            self._session.statements.last = b""
+            if command.startswith((b"COMMIT", b"PREPARE TRANSACTION")):
+                return self._commit_truly(self._session, gen)
+        return gen
+
+    def _commit_truly(self, session: Session, commit: PQGen[PGresult | None]) -> PQGen[PGresult | None]:
+        status = session.pgconn.transaction_status
+        if status == INTRANS and self._pipeline is None and not session.is_open():
+            raise outcome.lost(session.last_words)
+        session.committing = status != INERROR
+        result = yield from commit
+        if status == INERROR:  # the server answers ROLLBACK, with no error
+            session.statements.forget()
+            raise outcome.aborted()
+        return result
+
+
+for _name in _MADE_ON_FIRST_USE:
+    setattr(Lease, _name, _OnFirstUse(_name))
+
+
+_lease_classes: dict[type, type[Lease]] = {psycopg.Connection: Lease}
+
+
+def lease_class(base: type) -> type[Lease]:
+    if base not in _lease_classes:
+        # Hiding the base's slots moves their values to the instance's dict, which is what gets copied.
+        members = {**dict.fromkeys(_slots(base)), "__module__": base.__module__}
+        _lease_classes[base] = type(base.__name__, (Lease, base), members)
+    return _lease_classes[base]
+
+
+def freeze(session: Session) -> None:
+    """Make the connection, as it is now, the pattern for its leases."""
+    conn = session.conn
+    template = {name: getattr(conn, name) for name in _slots(type(conn)) if hasattr(conn, name)} | vars(conn)
+    template["_adapters"] = conn.adapters
+    template["_configured_handlers"] = (tuple(conn._notice_handlers), tuple(conn._notify_handlers))
+    for name in _MADE_ON_FIRST_USE:
+        template.pop(name, None)
+    # The keys that each loan sets are there already, so that a copy never has to grow.
+    session.template = {**template, "_session": None, "_loan": None, "_pool": None}
+    session.prepare_options = (session.statements.prepare_threshold, session.statements.prepared_max)
+    session.route_messages()
+    vars(conn)["wait"] = _refuse_original
+
+
+def _refuse_original(*args: Any, **kwargs: Any) -> None:
+    raise psycopg.InterfaceError(
+        "the connection that `configure` was given can't be used afterwards: borrow one from the pool"
+    )
+
+
+def _slots(cls: type) -> list[str]:
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return [name for name, value in members if isinstance(value, MemberDescriptorType)]

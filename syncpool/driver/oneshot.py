@@ -1,0 +1,93 @@
+"""Whole exchanges of one round trip: `query()` with its commit and reset, and a ping."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import psycopg
+from psycopg._preparing import Prepare
+from psycopg.abc import Params, PQGen
+from psycopg.pq.abc import PGresult
+
+from ..clock import Clock
+from ..options import Options
+from . import outcome, wire
+from .ending import resets_inline
+from .lease import Lease
+from .session import Session
+
+
+def run_query(lease: Lease, query: Any, params: Params | None, options: Options) -> list[Any]:
+    """Run the statement. The caller then ends the loan, with a commit if this doesn't raise."""
+    session = lease._session
+    assert session is not None
+    cursor = lease.cursor()
+    if lease._autocommit or lease._get_tx_start_command() == b"BEGIN":
+        lease._autocommit = True
+        lease.wait(_pipelined(session, cursor, query, params, resets_inline(session, options)))
+    else:  # `configure` chose an isolation level or read-only mode, which only a BEGIN carries
+        cursor.execute(query, params)
+    result = cursor.pgresult
+    return cursor.fetchall() if result is not None and result.status == wire.TUPLES_OK else []
+
+
+def ping(conn: psycopg.Connection[Any]) -> None:
+    """Make one round trip on any connection, without starting a transaction."""
+
+    def exchange() -> PQGen[None]:
+        results: list[PGresult] = []
+        conn.pgconn.send_query(b"")
+        yield from wire.answers(conn.pgconn, results)
+        if error := wire.first_error(conn.pgconn, results):
+            raise error
+
+    with conn.lock:
+        conn.wait(exchange())
+
+
+def _pipelined(
+    session: Session, cursor: psycopg.Cursor[Any], query: Any, params: Params | None, reset: bool
+) -> PQGen[None]:
+    pgconn, statements = session.pgconn, session.statements
+    yield from cursor._start_query(query)
+    converted = cursor._convert_query(query, params)
+    prepare, name = cursor._get_prepared(converted)
+    # Statements that await DEALLOCATE are left to the ordinary reset, which sends that too.
+    reset = reset and not (statements.orphans or statements._to_flush)
+
+    pgconn.enter_pipeline_mode()
+    if prepare is Prepare.NO:
+        cursor._execute_send(converted, force_extended=True)
+    else:
+        if prepare is Prepare.SHOULD:
+            cursor._send_prepare(name, converted)
+        cursor._send_query_prepared(name, converted)
+    # The statement has a Sync of its own. Under a shared one, a failing reset would roll it back.
+    pgconn.pipeline_sync()
+    if reset:
+        for step in session.reset.steps:
+            pgconn.send_query_params(step, None)
+        pgconn.pipeline_sync()
+
+    results: list[PGresult] = []
+    try:
+        yield from wire.answers_to_sync(pgconn, results)
+    except psycopg.OperationalError as lost:
+        raise wire.first_error(pgconn, results) or lost from None
+    if reset:
+        session.unread = "pipeline"
+        session.heard_at = Clock.now()
+    else:
+        pgconn.exit_pipeline_mode()
+
+    # An error may follow the rows: a deferred constraint is checked at the Sync.
+    if error := wire.first_error(pgconn, results):
+        statements.orphans |= prepare is Prepare.SHOULD
+        raise error if outcome.is_verdict(error) else outcome.unknown(error)
+    del results[:-1]
+    if results[0].command_status in (b"BEGIN", b"START TRANSACTION"):
+        raise psycopg.ProgrammingError("query() commits by itself: for a transaction, use connection()")
+    key = statements.maybe_add_to_cache(converted, prepare, name)
+    if key is not None:
+        statements.validate(key, prepare, name, results)
+    cursor._set_results(results)

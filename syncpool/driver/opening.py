@@ -1,0 +1,123 @@
+"""Opens a session and brings it to its baseline."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import psycopg
+from psycopg.abc import PQGen
+
+from ..clock import Clock
+from ..errors import ConnectionRejected, one_line
+from ..options import Options
+from . import wire
+from .baseline import read_baseline, refuse_leftovers
+from .lease import freeze
+from .reset import Reset, apply_sql
+from .session import Session
+from .target import Target
+
+#: How long one statement in `configure` may take, unless `connect_timeout` is longer.
+CONFIGURE_TIMEOUT = 30.0
+
+# Connect errors have no SQLSTATE. One in another language than English is taken for an outage.
+_REJECTIONS = {
+    "the server rejected the credentials": (
+        r"authentication failed|no password supplied|role \".*\" (does not exist|is not permitted to log in)"
+        r"|no pg_hba\.conf entry|pg_hba\.conf rejects|permission denied for database|no such user"
+    ),
+    "the database does not exist": r"database \".*\" does not exist|no such database",
+    "a connection option is not valid": (
+        r"invalid \S+ value|invalid port number|invalid connection option|could not match \d+ "
+        r"|unrecognized configuration parameter|invalid value for parameter|unsupported startup parameter"
+        r"|definition of service .* not found"
+    ),
+}
+
+
+def open_session(target: Target, options: Options) -> Session:
+    conn = _connect(target, options)
+    try:
+        vars(conn)["_pool"] = None  # its presence stops psycopg from warning when a pool is never closed
+        session = Session(conn, target.silence_limit)
+        _set_up(session, target, options)
+        freeze(session)
+    except BaseException:
+        conn.pgconn.finish()
+        raise
+    return session
+
+
+def _connect(target: Target, options: Options) -> psycopg.Connection[Any]:
+    try:
+        return options.connection_class.connect(target.conninfo, **target.kwargs)
+    except psycopg.Error as error:
+        # A copy, without the traceback and the `pgconn`: both hold the password.
+        failure = type(error)(one_line(error))
+    for cause, pattern in _REJECTIONS.items():
+        if re.search(pattern, str(failure)):
+            raise ConnectionRejected(f"{cause}. Correct conninfo or kwargs. In full: {failure}") from failure
+    raise failure
+
+
+def _set_up(session: Session, target: Target, options: Options) -> None:
+    conn, pgconn = session.conn, session.pgconn
+    limit = target.connect_timeout
+    subclassed = type(conn) is not psycopg.Connection
+    if subclassed:
+        _run_callback(session, lambda conn: None, limit)  # its connect() may have left a transaction open
+
+    sql = b"select pg_catalog.pg_backend_pid(), pg_catalog.current_setting('role')"
+    facts = wire.execute(pgconn, sql, Clock.now() + limit)
+    if int(facts.get_value(0, 0) or 0) != pgconn.backend_pid:
+        raise ConnectionRejected(
+            "a pooler such as PgBouncer is in the path, and resetting a session there would harm its other "
+            "clients. Connect to PostgreSQL itself."
+        )
+    if options.settings:
+        _execute_or_reject(session, apply_sql(options.settings), limit, "the server refused `settings`")
+    transcript: list[bytes] = []
+    if options.configure:
+        session.statements.transcript = transcript
+        _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
+        session.statements.transcript = None
+        if options.reset_session:
+            refuse_leftovers(pgconn, Clock.now() + limit)
+    if options.settings or options.configure or subclassed or facts.get_value(0, 1) != b"none":
+        session.reset = Reset(read_baseline(pgconn, options.settings, transcript, Clock.now() + limit))
+        if options.reset_session:
+            # The first borrower then sees just what later ones will, and a reset that can't work fails now.
+            _execute_or_reject(
+                session, session.reset.whole, limit, "the session's settings can't be restored"
+            )
+    session.heard_at = Clock.now()
+
+
+def _run_callback(session: Session, callback: Any, limit: float) -> None:
+    """Call `callback` with the real connection, under a limit for each wait, and commit what it did."""
+    conn = session.conn
+    wait = conn.wait
+
+    def timed_wait(gen: PQGen[Any], *args: Any, **kwargs: Any) -> Any:
+        return wait(wire.until(gen, Clock.now() + limit), *args, **kwargs)
+
+    vars(conn)["wait"] = timed_wait
+    try:
+        callback(conn)
+        if conn.pgconn.transaction_status == wire.INERROR:
+            raise ConnectionRejected(
+                "configure caught an error and left its transaction aborted: roll it back"
+            )
+        conn.commit()
+    finally:
+        del vars(conn)["wait"]
+
+
+def _execute_or_reject(session: Session, sql: bytes, limit: float, problem: str) -> None:
+    try:
+        wire.execute(session.pgconn, sql, Clock.now() + limit)
+    except psycopg.Error as error:
+        if session.pgconn.transaction_status != wire.IDLE:  # lost, or not answering
+            raise
+        raise ConnectionRejected(f"{problem}: {one_line(error)}") from error

@@ -1,0 +1,49 @@
+"""Tells a commit that failed from one whose fate nobody knows."""
+
+from __future__ import annotations
+
+import re
+
+import psycopg
+
+from ..errors import CommitOutcomeUnknown, one_line
+
+_COMMENTS = re.compile(rb"--[^\n]*|/\*(?:[^*]|\*(?!/))*(?:\*/|\Z)")
+_COMMIT = re.compile(rb"(?:\A|;)\s*(?:commit|end|prepare\s+transaction)\b", re.I)
+
+
+def may_commit(sql: bytes) -> bool:
+    """Whether SQL sent inside a transaction might commit it. Errs towards yes."""
+    return bool(_COMMIT.search(sql) or _COMMIT.search(_COMMENTS.sub(b" ", sql)))
+
+
+def is_verdict(error: psycopg.Error) -> bool:
+    """Whether the error is the server's own word that the work was not committed.
+
+    A FATAL error isn't, as it can come just after a commit. Nor is class 08, which poolers send when they
+    lose the server. The idle-in-transaction timeout is FATAL, but only strikes before the commit is read.
+    """
+    state = error.sqlstate or "08"
+    return state == "25P03" or (error.diag.severity_nonlocalized == "ERROR" and not state.startswith("08"))
+
+
+def unknown(cause: psycopg.Error) -> CommitOutcomeUnknown:
+    error = CommitOutcomeUnknown(
+        "the connection was lost with a commit in flight, so the work may or may not have been committed. "
+        f"Look in the database before you repeat it. The cause: {one_line(cause)}"
+    )
+    error.__cause__ = cause
+    return error
+
+
+def aborted() -> psycopg.Error:
+    return psycopg.errors.InFailedSqlTransaction(
+        "nothing was committed: an earlier error aborted the transaction, and it has been rolled back. "
+        "To carry on after an error, catch it outside a `with conn.transaction():` block, or call rollback()."
+    )
+
+
+def lost(why: str) -> psycopg.Error:
+    return psycopg.OperationalError(
+        f"nothing was committed: the connection was lost before the commit ({why})"
+    )

@@ -1,0 +1,216 @@
+"""One physical connection, as the pool sees it between loans and behind them."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal
+
+import psycopg
+from psycopg import generators, pq, waiting
+from psycopg.pq.abc import PGresult
+
+from ..clock import Clock
+from ..errors import one_line
+from ..events import CloseReason
+from . import wire
+from .reset import Reset, apply_sql
+from .sockets import Socket
+from .statements import Statements
+
+CANCEL_TIMEOUT = 2.0
+#: The value of `active_at` while a borrower waits for the server.
+BUSY = float("inf")
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+class Session:
+    """Only the holder of its slot may use a session. `cut` and `is_silent` are for any thread."""
+
+    def __init__(self, conn: psycopg.Connection[Any], silence_limit: float) -> None:
+        #: Never lent. Each lease starts from its attributes.
+        self.conn = conn
+        self.pgconn = conn.pgconn
+        self.pid = os.getpid()
+        self.socket = Socket(self.pgconn.socket)
+        self.statements = Statements()
+        vars(self.statements).update(vars(conn._prepared))
+        conn._prepared = self.statements
+        self._silence_limit = silence_limit
+        # Keeps `cut` in one thread from reading a pgconn that `close` in another is freeing.
+        self._closing = threading.RLock()
+
+        # Set once the session is configured.
+        self.template: dict[str, Any] = {}
+        self.reset = Reset({})
+        self.prepare_options: tuple[int | None, int] = (None, 0)
+
+        #: Why the session must not be lent again.
+        self.spoiled: CloseReason | None = None
+        #: What ended the session, for error messages.
+        self.last_words = ""
+        #: A reset has been sent, and its answer not read.
+        self.unread: Literal["message", "pipeline"] | None = None
+        #: When the server was last known to be there.
+        self.heard_at = Clock.now()
+
+        # The current loan.
+        self.borrower: Callable[[], psycopg.Connection[Any] | None] | None = None
+        #: The lease has been touched, so there may be something to clean up.
+        self.used = False
+        #: The session needs a reset even where the pool's options ask for none.
+        self.altered = False
+        self.active_at = 0.0
+        #: As last seen, so that it is still known once the connection is lost.
+        self.in_transaction = False
+        self.committing = False
+        #: Limits each wait, while one of the pool's callbacks has the session.
+        self.deadline = wire.NEVER
+        _sessions.add(self)
+
+    def route_messages(self) -> None:
+        """From now on, notices and notifications go to whichever lease is current."""
+        self.pgconn.notice_handler = partial(_on_notice, weakref.ref(self))
+        self.pgconn.notify_handler = partial(_on_notify, weakref.ref(self))
+
+    def spoil(self, reason: CloseReason, last_words: object = "") -> None:
+        if self.spoiled is None:
+            self.spoiled = reason
+        if last_words and not self.last_words:
+            self.last_words = one_line(last_words)
+
+    def is_open(self) -> bool:
+        """Look for the server's goodbye, with no round trip. No answer may be outstanding."""
+        try:
+            self.pgconn.consume_input()
+        except psycopg.OperationalError as error:
+            self.spoil(CloseReason.LOST, error)
+        else:
+            # This parses what came in, so a FATAL message reaches `_on_notice` even before the socket closes.
+            self.pgconn.get_result()
+        return not self.last_words
+
+    def send_unread(self, sql: bytes) -> None:
+        """Send SQL now, and leave its answer for `settle`."""
+        self.unread = "message"
+        self.heard_at = Clock.now()
+        self.pgconn.send_query(sql)
+        if self.pgconn.flush():
+            wire.drive(self.pgconn, generators.send(self.pgconn), self.heard_at + CANCEL_TIMEOUT)
+
+    def has_answered(self) -> bool:
+        self.pgconn.consume_input()
+        return not self.pgconn.is_busy()
+
+    def settle(self, deadline: float) -> None:
+        """Read the answer to the last reset, and raise if it failed."""
+        pgconn = self.pgconn
+        results: list[PGresult] = []
+        pgconn.consume_input()
+        if self.unread == "pipeline":
+            wire.drive(pgconn, wire.answers_to_sync(pgconn, results), deadline)
+            pgconn.exit_pipeline_mode()
+        else:
+            wire.drive(pgconn, wire.answers(pgconn, results), deadline)
+        self.unread = None
+        if error := wire.first_error(pgconn, results):
+            raise error
+        if pgconn.transaction_status != wire.IDLE:
+            raise psycopg.ProgrammingError("the session is still in a transaction")
+
+    def ping(self, deadline: float) -> None:
+        wire.execute(self.pgconn, b"", deadline)
+        self.heard_at = Clock.now()
+
+    def apply(self, settings: Mapping[str, str], deadline: float) -> None:
+        """Set `settings` for the coming loan. If one is refused, none is set."""
+        wire.execute(self.pgconn, apply_sql(settings), deadline)
+        self.used = self.altered = True
+
+    @property
+    def is_lost(self) -> bool:
+        return self.pgconn.transaction_status == wire.UNKNOWN
+
+    def is_silent(self) -> bool:
+        return self.socket.is_silent(self._silence_limit)
+
+    def close(self) -> None:
+        """Say goodbye to the server. No other thread may be using the connection."""
+        with self._closing:
+            self.pgconn.finish()
+
+    def cut(self, reason: CloseReason, why: str) -> threading.Thread | None:
+        """End a session that another thread may be using. Gives the thread that cancels its query, if any.
+
+        libpq's memory is left alone, and freed with the last reference to it.
+        """
+        self.spoil(reason, why)
+        cancel = None
+        with self._closing, suppress(psycopg.Error):
+            if self.pgconn.transaction_status == wire.ACTIVE:
+                cancel = self._prepare_cancel()
+        self.socket.shut()
+        if cancel is None:
+            return None
+        # The server doesn't notice a closed socket until its query ends. A cancel needs a connection of
+        # its own, which on a dead network can hang, so nobody waits for it for long.
+        thread = threading.Thread(target=_quietly, args=(cancel,), name="syncpool-cancel", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the interpreter is exiting, or is out of threads
+            return None
+        return thread
+
+    def _prepare_cancel(self) -> Callable[[], object]:
+        if not psycopg.capabilities.has_cancel_safe():
+            return self.pgconn.get_cancel().cancel
+        request = self.pgconn.cancel_conn()
+
+        def cancel() -> None:
+            request.start()
+            polling: Any = generators.cancel(request)
+            timed: Any = wire.until(polling, Clock.now() + CANCEL_TIMEOUT)
+            waiting.wait_conn(timed, interval=0.1)
+
+        return cancel
+
+
+def _quietly(action: Callable[[], object]) -> None:
+    with suppress(psycopg.Error):
+        action()
+
+
+def _on_notice(ref: weakref.ref[Session], notice: PGresult) -> None:
+    if (session := ref()) is None:
+        return
+    # libpq passes on an error that arrives between queries as a notice. A crash is announced by a WARNING.
+    severity = notice.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED)
+    state = notice.error_field(pq.DiagnosticField.SQLSTATE)
+    if severity in (b"ERROR", b"FATAL", b"PANIC") or (
+        severity == b"WARNING" and state in (b"57P01", b"57P02")
+    ):
+        message = notice.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or b"closed by the server"
+        session.spoil(CloseReason.LOST, message.decode(errors="replace"))
+    if session.borrower is not None:
+        psycopg.Connection._notice_handler(session.borrower, notice)  # type: ignore[arg-type]
+
+
+def _on_notify(ref: weakref.ref[Session], notify: pq.PGnotify) -> None:
+    if (session := ref()) is not None and session.borrower is not None:
+        psycopg.Connection._notify_handler(session.borrower, notify)  # type: ignore[arg-type]
+
+
+def disown_inherited() -> None:
+    """In a forked child: let go of the parent's sockets, so that its sessions end when it does."""
+    for session in list(_sessions):
+        if session.pid != os.getpid():
+            session.socket.disown()
+            _sessions.discard(session)
+
+
+os.register_at_fork(after_in_child=disown_inherited)

@@ -1,0 +1,29 @@
+"""The exceptions that the pool raises beside psycopg's own."""
+
+from psycopg import OperationalError
+
+
+class PoolTimeout(OperationalError):
+    """No connection could be lent in time: the pool is full, or the server can't be reached."""
+
+
+class PoolClosed(OperationalError):
+    """The pool is closed, or was made with ``open=False`` and has not been opened."""
+
+
+class TooManyRequests(OperationalError):
+    """``max_waiting`` callers are waiting already."""
+
+
+class ConnectionRejected(OperationalError):
+    """Connecting failed for a reason that waiting won't cure, such as a wrong password."""
+
+
+class CommitOutcomeUnknown(OperationalError):
+    """The connection was lost with a commit in flight. The work may or may not be committed."""
+
+
+def one_line(error: object) -> str:
+    """Give text from a server or a callback in a form that is safe in a log line or on a terminal."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

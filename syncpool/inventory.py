@@ -1,0 +1,269 @@
+"""The locked state of one pool: what is idle, lent, being opened, and who waits.
+
+Nothing here does I/O, calls back or reads a clock. Between calls these hold:
+
+- every slot is either in `idle` or has one holder, whose `slot` points back at it;
+- ``len(slots) + len(attempts) <= max_size``, except while a pool shrinks;
+- `idle` and `waiters` are never both occupied.
+
+CPython runs signal handlers only where a function is entered, a C call returns or the code jumps. So each
+change of ownership is written as plain assignments with at most one call, at the end: an interrupt finds
+it either not begun or done. The lock is reentrant because a signal handler or a finalizer may use the pool
+at those same points, while its thread is in here.
+"""
+
+from __future__ import annotations
+
+import bisect
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
+
+Resource = TypeVar("Resource")
+
+
+class Slot(Generic[Resource]):
+    """One open connection's place in the pool. It counts towards `max_size` until it is removed."""
+
+    __slots__ = ("born", "expires", "generation", "holder", "idle_since", "resource")
+
+    def __init__(self, resource: Resource, born: float, expires: float) -> None:
+        self.resource = resource
+        self.born = self.idle_since = born
+        self.expires = expires
+        self.generation = 0
+        self.holder: Claim | None = None
+
+
+class Claim(weakref.ref[Any]):
+    """A wish for a slot, and then the hold on it.
+
+    It refers weakly to its owner, so a slot whose owner is gone can always be found and taken back.
+    """
+
+    slot: Slot[Any] | None = None
+    asked = 0.0
+    #: When a borrower got the connection. None until then, and for the pool's own claims.
+    lent: float | None = None
+    #: Held while the claim waits, and released once, by whoever takes it out of the queue.
+    gate: threading.Lock
+    refusal: Exception | None = None
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @staticmethod
+    def new() -> tuple[Claim, object]:
+        """Make a claim for the pool's own work, and an owner for the caller to keep while it lasts."""
+        owner = Seized()
+        return Claim(owner), owner
+
+
+class Seized(list[Claim]):
+    """Claims for the pool's own work. The list is their owner."""
+
+
+class Attempt:
+    """Room reserved for a connection that is being opened."""
+
+    def __init__(self, starts: float, overdue: float) -> None:
+        self.starts = starts
+        #: From then on the attempt still takes up room, but the pool no longer counts on it.
+        self.overdue = overdue
+        self.generation = 0
+
+
+class Inventory(Generic[Resource]):
+    def __init__(self, min_size: int, max_size: int) -> None:
+        self.lock = threading.RLock()
+        # The lock guards all that follows.
+        self.min_size = min_size
+        self.max_size = max_size
+        self.closed = False
+        self.generation = 0
+        self.slots: set[Slot[Resource]] = set()
+        #: A stack, so that spare connections sink to the bottom and age out.
+        self.idle: list[Slot[Resource]] = []
+        self.waiters: deque[Claim] = deque()
+        self.attempts: set[Attempt] = set()
+        self.queued = 0
+        # Loans that have ended. Adding them up here spares the fast path a second lock.
+        self.loans = 0
+        self.wait_total = self.wait_max = self.held_total = self.held_max = 0.0
+
+    def take(self, claim: Claim) -> Slot[Resource] | None:
+        """Give the claim the most recently used idle slot, if there is one."""
+        with self.lock:
+            idle = self.idle
+            if idle:
+                slot = claim.slot = idle[-1]
+                slot.holder = claim
+                del idle[-1]
+                return slot
+            return None
+
+    def enqueue(self, claim: Claim, max_waiting: int = 0) -> bool:
+        """Put the claim in line, unless too many wait. Its gate opens when it is served or refused."""
+        gate = threading.Lock()
+        with self.lock:
+            claim.gate = gate
+            if self.take(claim) or self.closed:
+                return True
+            waiters = self.waiters
+            if max_waiting:
+                # Callers for whom there is room are waiting for a connect, not for one another.
+                room = max(0, self.max_size - len(self.slots))
+                if len(waiters) >= max_waiting + room:
+                    return False
+            gate.acquire()
+            self.queued += 1
+            if waiters and claim.asked < waiters[-1].asked:
+                # A caller whose connection turned out to be dead keeps its place.
+                bisect.insort(waiters, claim, key=attrgetter("asked"))
+            else:
+                waiters.append(claim)
+            if self.idle or self.closed:  # only if a signal handler or a finalizer came by just now
+                self.withdraw(claim)
+                self.take(claim)
+                gate.release()
+            return True
+
+    def withdraw(self, claim: Claim) -> None:
+        """Leave the line. The claim may have been served in the meantime: look at its slot afterwards."""
+        with self.lock:
+            if claim in self.waiters:
+                self.waiters.remove(claim)
+
+    def refuse(self, error: Exception | None, asked_before: float) -> None:
+        """Send waiters away empty-handed."""
+        with self.lock:
+            waiters = self.waiters
+            while waiters and waiters[0].asked <= asked_before:
+                claim = waiters[0]
+                claim.refusal = error
+                del waiters[0]
+                claim.gate.release()
+
+    def give_back(self, claim: Claim, now: float) -> bool:
+        """Pass the claim's slot on. If this is false it keeps the slot, to close and then `remove`."""
+        with self.lock:
+            slot = claim.slot
+            if slot is None or now >= slot.expires or len(self.slots) > self.max_size:
+                return False
+            if claim.lent is not None:
+                self._count_loan_locked(claim, claim.lent, now)
+                slot.idle_since = now
+            # Tested last, with no call between this and the handover: close() may run in a signal handler.
+            if slot.generation != self.generation or claim.slot is None:
+                return False
+            if self.waiters:
+                heir = slot.holder = self.waiters[0]
+                heir.slot = slot
+                claim.slot = None
+                del self.waiters[0]
+                heir.gate.release()
+            else:
+                idle = self.idle
+                out_of_order = idle and idle[-1].idle_since > slot.idle_since
+                claim.slot = slot.holder = None
+                idle.append(slot)
+                if out_of_order:
+                    idle.sort(key=attrgetter("idle_since"))
+            return True
+
+    def seize(self, slot: Slot[Resource], holder: Claim | None, claim: Claim) -> bool:
+        """Move a slot to `claim`, if it is still with `holder`. None stands for idle."""
+        with self.lock:
+            if slot not in self.slots or slot.holder is not holder:
+                return False
+            if holder is None:
+                slot.holder = claim
+                claim.slot = slot
+                self.idle.remove(slot)
+            else:
+                claim.asked = holder.asked
+                claim.lent = holder.lent
+                holder.slot = None
+                slot.holder = claim
+                claim.slot = slot
+            return True
+
+    def remove(self, claim: Claim, now: float) -> bool:
+        """Free the room of a connection that has been closed. False if the claim holds none."""
+        with self.lock:
+            if claim.lent is not None and claim.slot is not None:
+                self._count_loan_locked(claim, claim.lent, now)
+            slot = claim.slot
+            if slot is None:
+                return False
+            claim.slot = slot.holder = None
+            self.slots.remove(slot)
+            return True
+
+    def reserve(self, attempt: Attempt, now: float, at_once: int, floor: int) -> bool:
+        """Make room for one more connect, if waiters or a size of `floor` call for it."""
+        with self.lock:
+            if self.closed or len(self.slots) + len(self.attempts) >= self.max_size:
+                return False
+            wanted = max(len(self.waiters), floor - len(self.slots))
+            hopeful = sum(a.generation == self.generation and now < a.overdue for a in self.attempts.copy())
+            if hopeful >= min(wanted, at_once):
+                return False
+            attempt.generation = self.generation
+            self.attempts.add(attempt)
+            return True
+
+    def release(self, attempt: Attempt) -> None:
+        with self.lock:
+            self.attempts.discard(attempt)
+
+    def admit(self, attempt: Attempt, slot: Slot[Resource], claim: Claim) -> None:
+        """Turn a reservation into a slot held by `claim`, which then gives it back like any other."""
+        with self.lock:
+            slot.generation = attempt.generation
+            slot.holder = claim
+            claim.slot = slot
+            self.slots.add(slot)
+            self.attempts.discard(attempt)
+
+    def seize_idle(self, slots: Iterable[Slot[Resource]]) -> Seized:
+        """Take those of `slots` that are idle."""
+        seized = Seized()
+        with self.lock:
+            for slot in list(slots):
+                claim = Claim(seized)
+                if self.seize(slot, None, claim):
+                    seized.append(claim)
+        return seized
+
+    def retire(self) -> Seized:
+        """Start a new generation: no slot that exists now is passed on again. Gives the idle ones."""
+        with self.lock:
+            self.generation += 1
+            return self.seize_idle(self.idle)
+
+    def close(self) -> Seized:
+        with self.lock:
+            self.closed = True
+            seized = self.retire()
+            self.refuse(None, float("inf"))
+            return seized
+
+    def holders(self) -> list[tuple[Slot[Resource], Claim]]:
+        with self.lock:
+            return [(slot, slot.holder) for slot in self.slots.copy() if slot.holder is not None]
+
+    def _count_loan_locked(self, claim: Claim, lent: float, now: float) -> None:
+        waited = lent - claim.asked
+        held = now - lent
+        claim.lent = None
+        self.loans += 1
+        self.wait_total += waited
+        self.held_total += held
+        if waited > self.wait_max:
+            self.wait_max = waited
+        if held > self.held_max:
+            self.held_max = held

@@ -1,0 +1,50 @@
+"""The pool's record of one loan: who has it, from where, and on what terms."""
+
+from __future__ import annotations
+
+from traceback import StackSummary
+from types import CodeType
+from typing import TYPE_CHECKING
+
+from .inventory import Claim
+
+if TYPE_CHECKING:
+    from .driver.lease import Lease
+    from .driver.session import Session
+    from .lender import Lender
+
+#: timeout, settings, label, leak_threshold; then the checkout site as code, offset and (if asked for) stack.
+#: A bare tuple, because one is made for every loan.
+Terms = tuple[float, dict[str, str] | None, str | None, float, CodeType, int, StackSummary | None]
+
+
+class Loan(Claim):
+    """A claim whose owner is the lease."""
+
+    lender: Lender
+    terms: Terms
+    #: Outlives `slot`, which can be seized while the borrower is still at work.
+    session: Session
+    thread_name: str
+    thread_id: int
+    reported = False
+
+    @property
+    def label(self) -> str | None:
+        return self.terms[2]
+
+    @property
+    def leak_threshold(self) -> float:
+        return self.terms[3]
+
+    def close(self, lease: Lease) -> None:
+        self.lender.close_lease(lease)
+
+    def describe(self, *, stack: bool = False) -> str:
+        code, offset, frames = self.terms[4:]
+        line = next((line for start, end, line in code.co_lines() if start <= offset < end), "?")
+        label = "" if self.label is None else f", label {self.label!r}"
+        text = f"thread {self.thread_name!r}{label}, borrowed at {code.co_filename}:{line} in {code.co_name}"
+        if stack and frames:
+            text += "\n" + "".join(reversed(frames.format())).rstrip()
+        return text

@@ -1,0 +1,182 @@
+"""Checks of what users pass in, and the checked options of one pool."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from inspect import iscoroutinefunction
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from uuid import UUID
+
+if TYPE_CHECKING:
+    from psycopg import Connection
+
+MAX_SECONDS = 10**9
+MAX_COUNT = 100_000
+MAX_SETTINGS = 500
+MAX_SETTING_LENGTH = 100_000
+MAX_NAME_LENGTH = 200
+
+Settings = Mapping[str, str | int | float | bool | Decimal | UUID]
+_Callback = TypeVar("_Callback")
+
+# What other pools call our options. These are too far from our names to be found by spelling.
+_FOREIGN_NAMES = {
+    "dsn": "conninfo",
+    "url": "conninfo",
+    "connect_args": "kwargs",
+    "minconn": "min_size",
+    "maxconn": "max_size",
+    "max_connections": "max_size",
+    "max_overflow": "max_size",
+    "pool_size": "max_size",
+    "pool_timeout": "timeout",
+    "pool_recycle": "max_lifetime",
+    "pool_pre_ping": "ping_after",
+}
+
+
+@dataclass(repr=False)  # conninfo and kwargs hold passwords
+class Options:
+    conninfo: str | Callable[[], str]
+    kwargs: Mapping[str, Any] | Callable[[], Mapping[str, Any]]
+    connection_class: type[Connection[Any]]
+    min_size: int
+    max_size: int
+    timeout: float
+    max_waiting: int
+    max_idle: float
+    max_lifetime: float
+    ping_after: float
+    reset_session: bool | Literal["discard"]
+    settings: dict[str, str]
+    leak_threshold: float
+    leak_stacks: bool
+    configure: Callable[[Any], object] | None
+    check: Callable[[Any], object] | None
+    reset: Callable[[Any], object] | None
+    reconnect_timeout: float
+    reconnect_failed: Callable[[Any], object] | None
+    num_workers: int
+
+
+def seconds(name: str, value: object, *, zero: bool = True) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number of seconds, such as 5 or 0.5, not {_describe(value)}")
+    if not 0 <= value <= MAX_SECONDS:  # also false of NaN
+        raise ValueError(f"{name} must be a finite number of seconds, from 0 to {MAX_SECONDS:,}, not {value}")
+    if not (value or zero):
+        raise ValueError(f"{name} must be more than 0 seconds")
+    return float(value)
+
+
+def seconds_or_never(name: str, value: object, *, zero: bool = True) -> float:
+    return math.inf if value is None else seconds(name, value, zero=zero)
+
+
+def count(name: str, value: object, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, not {_describe(value)}")
+    if not least <= value <= MAX_COUNT:
+        raise ValueError(f"{name} must be from {least} to {MAX_COUNT:,}, not {value}")
+    return value
+
+
+def sizes(min_size: object, max_size: object) -> tuple[int, int]:
+    low = 1 if min_size is None else count("min_size", min_size)
+    if max_size is None:
+        return low, (low if min_size else 10)
+    high = count("max_size", max_size, least=1)
+    if low > high:
+        raise ValueError(f"min_size ({low}) is above max_size ({high}): lower the one or raise the other")
+    return low, high
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {_describe(value)}")
+    return value
+
+
+def reset_mode(value: object) -> bool | Literal["discard"]:
+    if value == "discard":
+        return "discard"
+    if not isinstance(value, bool):
+        raise ValueError(f"reset_session must be True, False or 'discard', not {_describe(value)}")
+    return value
+
+
+def short_text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, not {_describe(value)}")
+    if len(value) > MAX_NAME_LENGTH:
+        raise ValueError(f"{name} has {len(value)} characters, and the limit is {MAX_NAME_LENGTH}")
+    return value
+
+
+def callback(name: str, value: _Callback) -> _Callback:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function, not a value of type {type(value).__name__}")
+    if iscoroutinefunction(value):
+        raise TypeError(f"{name} is an async function, and syncpool is synchronous: use a plain `def`")
+    return value
+
+
+def session_settings(value: object) -> dict[str, str]:
+    """Give each setting as the text that the server is to get. No error quotes a value: it may be secret."""
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise TypeError(
+            f"settings must be a dict, such as {{'statement_timeout': '5s'}}, not {type(value).__name__}"
+        )
+    if len(value) > MAX_SETTINGS:
+        raise ValueError(f"settings has {len(value)} entries, and the limit is {MAX_SETTINGS}")
+    checked = {}
+    for name, setting in value.items():
+        if not short_text("a name in settings", name):
+            raise ValueError("a name in settings is empty")
+        if not isinstance(setting, (str, int, float, Decimal, UUID)):
+            raise TypeError(
+                f"settings[{name!r}] must be a str, number, bool or UUID, not {type(setting).__name__}: "
+                "write it as the text that SHOW would give"
+            )
+        if isinstance(setting, bool):
+            setting = "on" if setting else "off"
+        # str() of a member of a str-based Enum is its name, where its value is what is meant.
+        text = str.__str__(setting) if isinstance(setting, str) else format(setting)
+        if len(text) > MAX_SETTING_LENGTH:
+            raise ValueError(f"settings[{name!r}] is over the limit of {MAX_SETTING_LENGTH:,} characters")
+        both = name + text
+        if "\0" in both or both.encode(errors="ignore").decode() != both:
+            raise ValueError(
+                f"settings[{name!r}] holds a NUL or a lone surrogate, which PostgreSQL can't store"
+            )
+        checked[name] = text
+    return checked
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name[:MAX_NAME_LENGTH].lower(), known, n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def unknown_option(name: str, known: Iterable[str], connect_arguments: Iterable[str]) -> TypeError:
+    if name in _FOREIGN_NAMES:
+        hint = f" Did you mean {_FOREIGN_NAMES[name]!r}?"
+    elif name in connect_arguments:
+        hint = f" It is an argument of connect(): pass kwargs={{{name!r}: ...}}."
+    elif name == "search_path" or name.endswith(("statement_timeout", "lock_timeout", "session_timeout")):
+        hint = f" It is a server setting: pass settings={{{name!r}: ...}}."
+    else:
+        hint = suggestion(name, known)
+    return TypeError(f"The pool has no option {name!r}.{hint}")
+
+
+def _describe(value: object) -> str:
+    if value is None or isinstance(value, (str, int, float)):
+        return f"{value!r:.40}"
+    return f"a value of type {type(value).__name__}"

@@ -1,0 +1,370 @@
+"""The public face of a pool: its arguments, and which process's state a call belongs to."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from os import getpid
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Generic, Literal, cast
+
+import psycopg
+from psycopg.abc import Params, Query
+from psycopg.rows import TupleRow
+
+from . import control, diagnosis
+from . import options as checked
+from .clock import Clock
+from .connector import Connector
+from .driver import target
+from .driver.lease import Lease
+from .driver.oneshot import ping, run_query
+from .driver.session import disown_inherited
+from .errors import PoolClosed
+from .events import Listener, Reporter
+from .lender import Lender
+from .loan import Terms
+from .metrics import Metrics, stats_counters, stats_gauges
+from .options import Options, Settings
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, TypeVar
+
+    Conn = TypeVar("Conn", bound=psycopg.Connection[Any], default=psycopg.Connection[TupleRow])
+else:
+    from typing import TypeVar
+
+    Conn = TypeVar("Conn")
+
+#: The default of a per-loan option where None has a meaning of its own.
+_POOL_DEFAULT: Any = object()
+_numbers = itertools.count(1)
+
+
+class ConnectionPool(Generic[Conn]):
+    """A thread-safe pool of PostgreSQL connections. Times are in seconds. See docs/options.rst."""
+
+    def __init__(
+        self,
+        conninfo: str | Callable[[], str] = "",
+        *,
+        min_size: int | None = None,
+        max_size: int | None = None,
+        timeout: float = 5.0,
+        settings: Settings | None = None,
+        kwargs: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
+        connection_class: type[Conn] = cast("Any", psycopg.Connection),  # noqa: B008
+        name: str | None = None,
+        open: bool | None = None,
+        configure: Callable[[Conn], object] | None = None,
+        check: Callable[[Conn], object] | None = None,
+        reset: Callable[[Conn], object] | None = None,
+        reset_session: bool | Literal["discard"] = True,
+        close_returns: bool = False,
+        max_waiting: int = 0,
+        max_idle: float | None = 30.0,
+        max_lifetime: float | None = 1800.0,
+        ping_after: float = 1.0,
+        leak_threshold: float | None = 5.0,
+        leak_stacks: bool = False,
+        reconnect_timeout: float = 300.0,
+        reconnect_failed: Callable[[Self], object] | None = None,
+        num_workers: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        for option in unknown:
+            known = inspect.signature(ConnectionPool).parameters
+            raise checked.unknown_option(option, known, target.CONNECT_ARGUMENTS)
+        min_size, max_size = checked.sizes(min_size, max_size)
+        ping_after = checked.seconds("ping_after", ping_after)
+        if check is ConnectionPool.check_connection:  # the pool's own ping does the same, under a time limit
+            check, ping_after = None, 0.0
+        cls = target.connection_class(connection_class)
+        options = self._options = Options(
+            conninfo=checked.callback("conninfo", conninfo) if callable(conninfo) else conninfo,
+            kwargs=(
+                checked.callback("kwargs", kwargs)
+                if callable(kwargs)
+                else target.check_kwargs({} if kwargs is None else kwargs, cls)
+            ),
+            connection_class=cls,
+            min_size=min_size,
+            max_size=max_size,
+            timeout=checked.seconds("timeout", timeout),
+            max_waiting=checked.count("max_waiting", max_waiting),
+            max_idle=checked.seconds_or_never("max_idle", max_idle),
+            max_lifetime=checked.seconds_or_never("max_lifetime", max_lifetime, zero=False),
+            ping_after=ping_after,
+            reset_session=checked.reset_mode(reset_session),
+            settings=checked.session_settings(settings),
+            leak_threshold=checked.seconds_or_never("leak_threshold", leak_threshold, zero=False),
+            leak_stacks=checked.flag("leak_stacks", leak_stacks),
+            configure=checked.callback("configure", configure),
+            check=checked.callback("check", check),
+            reset=checked.callback("reset", reset),
+            reconnect_timeout=checked.seconds("reconnect_timeout", reconnect_timeout),
+            reconnect_failed=checked.callback("reconnect_failed", reconnect_failed),
+            num_workers=sys.maxsize if num_workers is None else checked.count("num_workers", num_workers, 1),
+        )
+        target.check_fixed_arguments(options)
+        self.close_returns = checked.flag("close_returns", close_returns)
+        self._reporter = Reporter(
+            f"pool-{next(_numbers)}" if name is None else checked.short_text("name", name)
+        )
+        # Locks and threads are made on first use in each process, so a fork inherits none that matter.
+        self._lenders: dict[int, Lender] = {}
+        self._popped: dict[int, dict[str, int]] = {}
+        self._state: Literal["unopened", "open", "closed"] = "open"
+        if open is not None and not checked.flag("open", open):
+            self._state = "unopened"
+        elif open:
+            try:
+                self.wait(options.timeout)
+            except BaseException:
+                self.close()
+                raise
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} {self.min_size}..{self.max_size} [{self._state}]>"
+
+    def __enter__(self) -> Self:
+        self.open()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def name(self) -> str:
+        return self._reporter.name
+
+    @property
+    def min_size(self) -> int:
+        return self._options.min_size
+
+    @property
+    def max_size(self) -> int:
+        return self._options.max_size
+
+    @property
+    def timeout(self) -> float:
+        return self._options.timeout
+
+    @property
+    def closed(self) -> bool:
+        return self._state != "open"
+
+    def connection(
+        self,
+        timeout: float | None = None,
+        *,
+        settings: Settings | None = None,
+        label: str | None = None,
+        leak_threshold: float | None = _POOL_DEFAULT,
+    ) -> AbstractContextManager[Conn]:
+        """Lend a connection to a `with` block. Commits if the block succeeds, and rolls back if it raises."""
+        block = _Block()
+        block.pool = self
+        block.terms = self._terms(sys._getframe(1), timeout, settings, label, leak_threshold)
+        return block
+
+    def getconn(
+        self,
+        timeout: float | None = None,
+        *,
+        settings: Settings | None = None,
+        label: str | None = None,
+        leak_threshold: float | None = _POOL_DEFAULT,
+    ) -> Conn:
+        """Lend a connection until `putconn`."""
+        terms = self._terms(sys._getframe(1), timeout, settings, label, leak_threshold)
+        lease: Any = (self._lenders.get(getpid()) or self._lender()).checkout(self, terms)
+        return lease  # type: ignore[no-any-return]
+
+    def putconn(self, conn: Conn) -> None:
+        """Take back a connection from `getconn`. Whatever it has not committed is rolled back."""
+        if not isinstance(conn, Lease) or conn._pool is not self:
+            owner = getattr(conn, "_pool", None)
+            origin = f"comes from {owner!r}" if owner else "does not come from a pool"
+            raise ValueError(f"pool {self.name!r} can't take back this {type(conn).__name__}: it {origin}")
+        loan = conn._loan
+        if loan is None or not loan.lender.give_back(conn, loan, False):
+            # Closing a connection and then returning it is the usual way to have it replaced.
+            if not conn._closed or self.close_returns:
+                raise _returned_twice(self)
+            conn._closed = False
+
+    def query(
+        self,
+        query: Query,
+        params: Params | None = None,
+        *,
+        timeout: float | None = None,
+        settings: Settings | None = None,
+        label: str | None = None,
+    ) -> list[Any]:
+        """Run one statement and commit it. Gives its rows, or an empty list."""
+        terms = self._terms(sys._getframe(1), timeout, settings, label, _POOL_DEFAULT)
+        lender = self._lenders.get(getpid()) or self._lender()
+        lease = lender.checkout(self, terms)
+        loan = lease._loan
+        try:
+            rows = run_query(lease, query, params, self._options)
+            lender.give_back(lease, loan, True)
+        except BaseException:
+            lender.give_back(lease, loan, False)
+            raise
+        return rows
+
+    def open(self, wait: bool = False, timeout: float = 30.0) -> None:
+        """Start connecting now, in the background unless `wait` is set. Cheap to call again."""
+        if self._state == "unopened":
+            self._state = "open"
+        lender = self._lender()
+        if lender.reaper.thread is None:
+            control.start(lender)
+        if wait:
+            self.wait(timeout)
+
+    def wait(self, timeout: float = 30.0) -> None:
+        """Wait for `min_size` connections, and at least one. The pool stays open if this raises."""
+        control.wait_until_ready(self._lender(), checked.seconds("timeout", timeout))
+
+    def close(self, timeout: float = 5.0) -> None:
+        """Close for good. Other threads' loans get `timeout` seconds to end, and are then cut."""
+        grace = checked.seconds("timeout", timeout)
+        self._state = "closed"
+        if lender := self._lenders.get(getpid()):
+            control.shut_down(lender, grace)
+
+    def resize(self, min_size: int, max_size: int | None = None) -> None:
+        """Change the size. Connections over the new maximum are closed as they come back."""
+        sizes = self._options.min_size, self._options.max_size = checked.sizes(min_size, max_size)
+        if lender := self._lenders.get(getpid()):
+            control.resize(lender, *sizes)
+
+    def drain(self) -> None:
+        """Replace every connection: idle ones now, and the others as they come back."""
+        if lender := self._lenders.get(getpid()):
+            control.drain(lender)
+
+    def check(self) -> None:
+        """Test each idle connection now, and replace those that fail."""
+        if lender := self._lenders.get(getpid()):
+            control.check_idle(lender)
+
+    @staticmethod
+    def check_connection(conn: psycopg.Connection[Any]) -> None:
+        """Raise unless the connection answers. As the `check` option it means ``ping_after=0``."""
+        ping(conn)
+
+    def reconnect_failed(self) -> None:
+        """Called after each `reconnect_timeout` of failed connects. The pool goes on trying."""
+        if self._options.reconnect_failed:
+            self._options.reconnect_failed(self)
+
+    def add_listener(self, listener: Listener) -> None:
+        """Have `listener` called with each `Event`, on the thread where it happens."""
+        if listener is None:
+            raise TypeError("listener must be a function, not None")
+        self._reporter.listeners.append(checked.callback("listener", listener))
+
+    def remove_listener(self, listener: Listener) -> None:
+        if listener not in self._reporter.listeners:
+            raise ValueError(f"that is not a listener of pool {self.name!r}")
+        self._reporter.listeners.remove(listener)
+
+    def metrics(self) -> Metrics:
+        """Give a snapshot of the pool in this process. Does no I/O, and doesn't open the pool."""
+        lender = self._lenders.get(getpid())
+        connector = lender.connector if lender else self._connector()
+        now = Clock.now()
+        return connector.tally.snapshot(self.name, now, connector.breaker_open(now, self._options.timeout))
+
+    def get_stats(self) -> dict[str, int]:
+        """Give the main metrics under psycopg_pool's names, counted since the last `pop_stats`."""
+        return self._stats(pop=False)
+
+    def pop_stats(self) -> dict[str, int]:
+        """Give `get_stats`, and start its counters again. `metrics` is not affected."""
+        return self._stats(pop=True)
+
+    def _stats(self, pop: bool) -> dict[str, int]:
+        metrics = self.metrics()
+        counters, before = stats_counters(metrics), self._popped.get(getpid(), {})
+        if pop:
+            self._popped = {getpid(): counters}
+        return stats_gauges(metrics) | {key: value - before.get(key, 0) for key, value in counters.items()}
+
+    def _terms(
+        self, caller: FrameType, timeout: object, settings: object, label: object, leak_threshold: object
+    ) -> Terms:
+        options = self._options
+        return (
+            options.timeout if timeout is None else checked.seconds("timeout", timeout),
+            None if settings is None else checked.session_settings(settings),
+            None if label is None else checked.short_text("label", label),
+            options.leak_threshold
+            if leak_threshold is _POOL_DEFAULT
+            else checked.seconds_or_never("leak_threshold", leak_threshold, zero=False),
+            caller.f_code,
+            caller.f_lasti,
+            traceback.StackSummary.extract(traceback.walk_stack(caller), lookup_lines=False)
+            if options.leak_stacks
+            else None,
+        )
+
+    def _connector(self) -> Connector:
+        return Connector(self._options, self._reporter, partial(_call_reconnect_failed, weakref.ref(self)))
+
+    def _lender(self) -> Lender:
+        pid = getpid()
+        if self._state == "open" and pid not in self._lenders:
+            # No lock can be trusted after a fork. Of threads that race here, `setdefault` picks one winner.
+            self._lenders.setdefault(pid, Lender(self._connector()))
+            for inherited in self._lenders.copy().keys() - {pid}:
+                disown_inherited()
+                self._lenders.pop(inherited, None)
+        # Looked at afterwards: either close() has seen the new lender, or this sees that it was called.
+        if self._state == "closed":
+            if lender := self._lenders.get(pid):
+                lender.inventory.close()
+            raise diagnosis.closed(self.name)
+        if self._state == "unopened":
+            raise PoolClosed(f"pool {self.name!r} was made with open=False: call open() first")
+        return self._lenders[pid]
+
+
+class _Block(AbstractContextManager[Any]):
+    __slots__ = ("lease", "pool", "terms")
+    lease: Lease
+    pool: ConnectionPool[Any]
+    terms: Terms
+
+    def __enter__(self) -> Any:
+        pool = self.pool
+        self.lease = (pool._lenders.get(getpid()) or pool._lender()).checkout(pool, self.terms)
+        return self.lease
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        lease = self.lease
+        loan = lease._loan
+        if (loan is None or not loan.lender.give_back(lease, loan, kind is None)) and not (
+            kind or lease._closed
+        ):
+            raise _returned_twice(self.pool)
+
+
+def _returned_twice(pool: ConnectionPool[Any]) -> ValueError:
+    return ValueError(f"this connection has been returned to pool {pool.name!r} already: return it only once")
+
+
+def _call_reconnect_failed(ref: weakref.ref[ConnectionPool[Any]]) -> None:
+    if (pool := ref()) is not None:
+        pool.reconnect_failed()

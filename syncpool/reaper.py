@@ -1,0 +1,91 @@
+"""Upkeep that no caller is there to do: eviction, refill and the leak scan.
+
+Checkouts test expiry and liveness for themselves, so nothing unfit is lent if this thread hasn't run.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+import weakref
+from contextlib import suppress
+
+from . import leaks, vetting
+from .clock import Clock
+from .connector import Connector
+from .driver.session import BUSY
+from .events import CloseReason, logger
+
+MAX_INTERVAL = 0.5
+MIN_INTERVAL = 0.01
+
+
+class Reaper:
+    def __init__(self, connector: Connector) -> None:
+        self.connector = connector
+        #: Anything put here wakes the thread. This kind of queue is safe in finalizers and signal handlers.
+        self.alarms: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self.thread: threading.Thread | None = None
+
+    def keep_running(self) -> None:
+        if self.thread is not None or self.connector.inventory.closed:
+            return
+        options = self.connector.options
+        shortest = min(options.max_idle, options.max_lifetime, options.leak_threshold)
+        interval = min(max(shortest / 4, MIN_INTERVAL), MAX_INTERVAL)
+        # The thread holds the reaper weakly, and wakes to end when a pool that nobody closed is collected.
+        arguments = (weakref.ref(self, self.alarms.put), self.alarms, interval)
+        name = f"syncpool-{self.connector.reporter.name}-reaper"
+        with suppress(RuntimeError):  # no thread can start just now; the next wait tries again
+            threading.Thread(target=_run, args=arguments, name=name, daemon=True).start()
+
+    def sweep(self) -> None:
+        connector = self.connector
+        inventory = connector.inventory
+        now = Clock.now()
+        leaks.reclaim_abandoned(connector, now)
+        leaks.report_leaks(connector, now)
+        self.evict(now)
+        unsettled = (
+            s for s in inventory.idle.copy() if s.resource.unread and now - s.idle_since > MAX_INTERVAL
+        )
+        for claim in inventory.seize_idle(unsettled):
+            vetting.settle_idle(connector, claim)
+        for slot, _ in inventory.holders():
+            session = slot.resource
+            if session.active_at == BUSY and not session.spoiled and session.is_silent():
+                session.cut(CloseReason.UNRESPONSIVE, "the server stopped acknowledging what was sent to it")
+        connector.fill()
+
+    def evict(self, now: float) -> None:
+        connector = self.connector
+        inventory = connector.inventory
+        expired = inventory.seize_idle(slot for slot in inventory.idle.copy() if now >= slot.expires)
+        connector.discard_all(expired, CloseReason.LIFETIME)
+        with inventory.lock:
+            surplus = inventory.seize_idle(
+                inventory.idle[: max(0, len(inventory.slots) - inventory.max_size)]
+            )
+        connector.discard_all(surplus, CloseReason.RESIZED)
+        with inventory.lock:
+            spare = inventory.idle[: max(0, len(inventory.slots) - inventory.min_size)]
+            stale = inventory.seize_idle(s for s in spare if now - s.idle_since >= connector.options.max_idle)
+        connector.discard_all(stale, CloseReason.IDLE)
+
+    def _take_post(self) -> bool:
+        """Of threads started at the same moment, one stays. So no interrupt can leave the pool with none."""
+        with self.connector.inventory.lock:
+            if self.thread is None:
+                self.thread = threading.current_thread()
+            return self.thread is threading.current_thread()
+
+
+def _run(ref: weakref.ref[Reaper], alarms: queue.SimpleQueue[object], interval: float) -> None:
+    while (reaper := ref()) is not None and reaper._take_post() and not reaper.connector.inventory.closed:
+        try:
+            reaper.sweep()
+        except Exception:
+            logger.exception("pool %r: upkeep failed", reaper.connector.reporter.name)
+        del reaper
+        with suppress(queue.Empty):
+            alarms.get(timeout=interval)

@@ -1,0 +1,108 @@
+"""Decides whether a connection is fit to lend."""
+
+from __future__ import annotations
+
+import psycopg
+
+from .clock import Clock
+from .connector import Connector
+from .driver.ending import call_with_lease
+from .driver.session import Session
+from .driver.wire import NoAnswer
+from .errors import one_line
+from .events import CloseReason
+from .inventory import Claim
+
+# A probe gets half of the caller's remaining time, so that there is room to connect afresh, within these.
+MIN_PROBE_TIME = 0.05
+MAX_PROBE_TIME = 1.5
+
+
+def vet(
+    connector: Connector,
+    claim: Claim,
+    deadline: float,
+    settings: dict[str, str] | None,
+    *,
+    ping: bool = False,
+) -> Exception | None:
+    """Make the claim's connection ready for a borrower. If it is unfit, discard it and give the cause.
+
+    Raises if the server refuses `settings`; the connection is then back in the pool.
+    """
+    assert claim.slot is not None
+    session: Session = claim.slot.resource
+    options = connector.options
+    started = Clock.now()
+    stage = CloseReason.RESET_FAILED
+    try:
+        if session.unread:
+            session.settle(_probe_deadline(started, deadline))
+        stage = CloseReason.LOST
+        if not session.is_open():
+            raise psycopg.OperationalError(f"the server closed the connection: {session.last_words}")
+        heard_at = session.heard_at
+        if ping or started - heard_at >= options.ping_after or heard_at <= connector.suspect_before:
+            session.ping(_probe_deadline(Clock.now(), deadline))
+        if options.check and (failure := _run_check(connector, session, deadline)):
+            connector.discard(claim, session.spoiled or CloseReason.CHECK_FAILED)
+            return failure
+        if settings:
+            stage = CloseReason.CHECK_FAILED
+            session.apply(settings, _probe_deadline(Clock.now(), deadline))
+        return None
+    except NoAnswer as error:
+        # What froze one has most likely frozen the others, and each would cost the same wait to find out.
+        inventory = connector.inventory
+        others = inventory.seize_idle(s for s in inventory.idle.copy() if s.resource.heard_at < started)
+        session.spoil(CloseReason.UNRESPONSIVE, error)
+        connector.discard(claim, CloseReason.UNRESPONSIVE)
+        connector.discard_all(others, CloseReason.UNRESPONSIVE)
+        return error
+    except psycopg.Error as error:
+        if session.is_lost or session.spoiled:
+            stage = CloseReason.LOST
+        elif stage is CloseReason.CHECK_FAILED:
+            connector.put_back(claim, Clock.now())
+            raise
+        elif stage is CloseReason.RESET_FAILED:
+            report_failed_reset(connector, error)
+        session.spoil(stage, error)
+        connector.discard(claim, stage)
+        return error
+
+
+def settle_idle(connector: Connector, claim: Claim) -> None:
+    """Read the answer to a reset that no borrower has come for. A failed one may have left locks held."""
+    assert claim.slot is not None
+    session: Session = claim.slot.resource
+    try:
+        if session.unread and session.has_answered():
+            session.settle(Clock.now() + MAX_PROBE_TIME)
+    except psycopg.Error as error:
+        session.spoil(CloseReason.LOST if session.is_lost else CloseReason.RESET_FAILED, error)
+        if session.spoiled is CloseReason.RESET_FAILED:
+            report_failed_reset(connector, error)
+    connector.put_back(claim, Clock.now())
+
+
+def report_failed_reset(connector: Connector, error: Exception) -> None:
+    connector.reporter.error(
+        f"cleaning up after a loan failed, so its connection is closed: {one_line(error)}", error
+    )
+
+
+def _run_check(connector: Connector, session: Session, deadline: float) -> Exception | None:
+    options = connector.options
+    assert options.check is not None
+    try:
+        call_with_lease(session, options.check, options, max(deadline, Clock.now() + MIN_PROBE_TIME))
+    except Exception as error:
+        session.cut(CloseReason.CHECK_FAILED, one_line(error))  # its query may still be running
+        connector.reporter.error(f"`check` failed, so the connection is closed: {one_line(error)}", error)
+        return error
+    return None
+
+
+def _probe_deadline(now: float, deadline: float) -> float:
+    return now + min(max((deadline - now) / 2, MIN_PROBE_TIME), MAX_PROBE_TIME)
