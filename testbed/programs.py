@@ -1,0 +1,85 @@
+"""Finds the programs that the testbed runs, and installs those that are missing."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from glob import glob
+from pathlib import Path
+
+# Most systems keep PostgreSQL's server programs off the PATH.
+_POSTGRES_DIRS = (
+    "/usr/lib/postgresql/*/bin",
+    "/usr/pgsql-*/bin",
+    "/usr/libexec/postgresql*",
+    "/opt/homebrew/opt/postgresql*/bin",
+    "/usr/local/opt/postgresql*/bin",
+)
+_INSTALLERS = {
+    "apt-get": ["install", "-y", "-qq", "--no-install-recommends"],
+    "dnf": ["install", "-y"],
+    "zypper": ["--non-interactive", "install"],
+    "pacman": ["-S", "--noconfirm"],
+    "apk": ["add"],
+    "brew": ["install"],
+}
+_PACKAGE_NAMES = {
+    ("dnf", "postgresql"): "postgresql-server",
+    ("zypper", "postgresql"): "postgresql-server",
+    ("brew", "postgresql"): "postgresql@18",
+}
+
+
+class Unavailable(RuntimeError):
+    """This machine lacks something, and it can't be installed from here."""
+
+
+def say(message: str) -> None:
+    print(f"testbed: {message}", file=sys.stderr, flush=True)
+
+
+def postgres_dir() -> Path | None:
+    if chosen := os.environ.get("TESTBED_PG_BIN"):
+        if not Path(chosen, "initdb").exists():
+            raise Unavailable(f"TESTBED_PG_BIN is {chosen!r}, which holds no initdb")
+        return Path(chosen).absolute()
+    if on_path := shutil.which("initdb"):
+        return Path(on_path).resolve().parent
+    found = [
+        Path(path) for pattern in _POSTGRES_DIRS for path in glob(pattern) if Path(path, "initdb").exists()
+    ]
+    return max(found, key=lambda path: [int(n) for n in re.findall(r"\d+", str(path))], default=None)
+
+
+def program(name: str, package: str) -> str:
+    """Give the path of a program, installing its package first if need be."""
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+    if not shutil.which(name, path=path):
+        install(package)
+    if found := shutil.which(name, path=path):
+        return found
+    raise Unavailable(f"{name} is still missing after {package} was installed")
+
+
+def install(package: str) -> None:
+    manager = next(filter(shutil.which, _INSTALLERS), None)
+    if manager is None:
+        raise Unavailable(f"no known package manager is here: install {package}, and run this again")
+    command = [manager, *_INSTALLERS[manager], _PACKAGE_NAMES.get((manager, package), package)]
+    sudo = [] if os.geteuid() == 0 or manager == "brew" else ["sudo"]
+    say(f"{package} is missing, so it is being installed with: {' '.join(sudo + command)}")
+    if manager == "apt-get":
+        # Debian starts what it installs, unless told that this is single-user mode and systemd is offline.
+        # The testbed runs servers of its own, and leaves none behind.
+        quiet = ["env", "DEBIAN_FRONTEND=noninteractive", "RUNLEVEL=1", "SYSTEMD_OFFLINE=1"]
+        steps = [[*sudo, manager, "update", "-qq"], [*sudo, *quiet, *command]]
+    else:
+        steps = [sudo + command]
+    try:
+        for step in steps:
+            subprocess.run(step, check=True, stdout=sys.__stderr__)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Unavailable(f"could not install {package}. As root, run: {' '.join(command)}") from error

@@ -1,0 +1,138 @@
+"""A throwaway PostgreSQL server on the loopback interface."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import make_conninfo
+
+SETTINGS = {
+    "fsync": "off",
+    "max_connections": "300",
+    "max_prepared_transactions": "10",
+    "shared_buffers": "32MB",
+    "lc_messages": "C",
+}
+
+
+def free_port() -> int:
+    """Pick a port below the range that outgoing connections use, so that it is still free after a restart."""
+    while True:
+        port = 15000 + secrets.randbelow(15000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+class Server(ABC):
+    def __init__(self) -> None:
+        self.host = "127.0.0.1"
+        self.port = free_port()
+        self.password = secrets.token_hex(8)
+
+    def __enter__(self) -> Server:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.destroy()
+
+    def conninfo(self, **overrides: Any) -> str:
+        address = {"host": self.host, "port": self.port, "sslmode": "disable", "gssencmode": "disable"}
+        login = {"user": "postgres", "password": self.password, "dbname": "postgres"}
+        params: dict[str, Any] = {**address, **login, **overrides}
+        return make_conninfo(**params)
+
+    def sql(self, query: Any, params: Any = None) -> list[tuple[Any, ...]]:
+        """Run a statement as the superuser, on a connection of its own."""
+        with psycopg.connect(self.conninfo(), autocommit=True) as conn:
+            cursor = conn.execute(query, params)
+            return cursor.fetchall() if cursor.description else []
+
+    @abstractmethod
+    def start(self) -> None:
+        """Come back once the server takes connections."""
+
+    @abstractmethod
+    def stop(self, mode: str = "fast") -> None:
+        """`mode` is "fast", or "immediate" for a crash."""
+
+    @abstractmethod
+    def destroy(self) -> None: ...
+
+
+def unprivileged() -> dict[str, Any]:
+    """Arguments for `subprocess`. PostgreSQL refuses to run as root."""
+    return {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+class LocalServer(Server):
+    def __init__(self, programs: Path) -> None:
+        super().__init__()
+        self.programs = programs
+        # Under /tmp, since a private TMPDIR may be closed to the user that the server runs as.
+        self.home = Path(tempfile.mkdtemp(prefix="syncpool-", dir="/tmp"))
+        self.data = self.home / "data"
+        if user := unprivileged():
+            shutil.chown(self.home, user["user"], user["group"])
+        # Its input closes when this process ends, however that happens.
+        script = 'read -r _; "$0/pg_ctl" stop -m immediate -D "$1/data"; rm -rf "$1"'
+        self._undertaker = subprocess.Popen(
+            ["sh", "-c", script, programs, self.home],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            cwd="/",
+            **user,
+        )
+
+    def create(self) -> None:
+        password_file = self.home / "password"
+        password_file.write_text(self.password)
+        password_file.chmod(0o644)  # the directory is private
+        login = ["-U", "postgres", "-A", "scram-sha-256", f"--pwfile={password_file}"]
+        self.run("initdb", "-D", self.data, "--no-sync", "-E", "UTF8", "--locale=C", *login)
+        self.configure(**SETTINGS, listen_addresses=self.host, port=self.port, unix_socket_directories="")
+        self.start()
+
+    def configure(self, **settings: object) -> None:
+        with open(self.data / "postgresql.conf", "a") as file:
+            file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+
+    def start(self) -> None:
+        self.run("pg_ctl", "start", "-w", "-D", self.data, "-l", self.home / "log")
+
+    def stop(self, mode: str = "fast") -> None:
+        self.run("pg_ctl", "stop", "-w", "-D", self.data, "-m", mode)
+
+    def destroy(self) -> None:
+        if self._undertaker.returncode is None:
+            self._undertaker.communicate(b"\n")
+
+    def run(self, program: str, *args: str | Path) -> None:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+        done = subprocess.run(
+            [self.programs / program, *args],
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            text=True,
+            cwd=self.home,
+            env={**environment, "LC_ALL": "C"},
+            **unprivileged(),
+        )
+        if done.returncode:
+            log = self.home / "log"
+            tail = log.read_text(errors="replace")[-2000:] if log.exists() else ""
+            raise RuntimeError(f"{program} failed:\n{done.stderr}{tail}")
