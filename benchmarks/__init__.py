@@ -1,0 +1,1 @@
+"""Speed beside other pools. Run with `make bench`."""

@@ -1,0 +1,133 @@
+"""Each pool behind one interface, with the settings that serve it best."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import psycopg
+import psycopg_pool
+from dbutils.pooled_db import PooledDB
+from psycopg import generators
+from sqlalchemy import event
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from sqlalchemy.pool import QueuePool
+
+import syncpool
+
+SQL = "select %s::int"
+# The cheapest reset that leaves nothing behind: unlike DISCARD ALL, it keeps prepared statements.
+RESET = (
+    b"close all; set session authorization default; reset all; unlisten *; "
+    b"select pg_advisory_unlock_all(); discard temp; discard sequences"
+)
+
+
+@dataclass
+class Contender:
+    name: str
+    kind: Literal["ours", "bare", "safe"]
+    #: Borrow and return.
+    empty: Callable[[], object]
+    #: Borrow, run SQL in a transaction, commit and return.
+    transaction: Callable[[], object]
+    #: Get the rows of SQL in the pool's quickest way, where that isn't a transaction.
+    query: Callable[[], object] | None = None
+
+
+def _reset(conn: psycopg.Connection[Any]) -> None:
+    """One message, with no cursor and no switch to autocommit."""
+    conn.pgconn.send_query(RESET)
+    conn.wait(generators.execute(conn.pgconn))
+
+
+def _with_blocks(name: str, kind: Literal["ours", "bare", "safe"], pool: Any) -> Contender:
+    def empty() -> None:
+        with pool.connection():
+            pass
+
+    def transaction() -> None:
+        with pool.connection() as conn:
+            conn.execute(SQL, [1]).fetchone()
+
+    return Contender(name, kind, empty, transaction)
+
+
+def _dbapi(
+    name: str, safe: bool, borrow: Callable[[], Any], clean: Callable[[Any], None] | None
+) -> Contender:
+    def empty() -> None:
+        conn = borrow()
+        if clean:
+            clean(conn)
+        conn.close()
+
+    def transaction() -> None:
+        conn = borrow()
+        cursor = conn.cursor()
+        cursor.execute(SQL, [1])
+        cursor.fetchone()
+        conn.commit()
+        if clean:
+            clean(conn)
+        conn.close()
+
+    return Contender(name, "safe" if safe else "bare", empty, transaction)
+
+
+def _syncpool(stack: ExitStack, conninfo: str, size: int) -> Contender:
+    pool = stack.enter_context(syncpool.ConnectionPool(conninfo, min_size=size, open=True))
+    contender = _with_blocks("syncpool", "ours", pool)
+    contender.query = lambda: pool.query(SQL, [1])
+    return contender
+
+
+def _psycopg_pool(stack: ExitStack, conninfo: str, size: int, safe: bool) -> Contender:
+    check = psycopg_pool.ConnectionPool.check_connection if safe else None
+    pool = psycopg_pool.ConnectionPool(
+        conninfo, min_size=size, open=False, check=check, reset=_reset if safe else None
+    )
+    stack.enter_context(pool).wait()
+    return _with_blocks("psycopg_pool", "safe" if safe else "bare", pool)
+
+
+def _sqlalchemy(stack: ExitStack, conninfo: str, size: int, safe: bool) -> Contender:
+    """The pool alone, with no Engine or Connection above it."""
+    make_dialect: Any = PGDialect_psycopg
+    creator: Any = lambda: psycopg.connect(conninfo)  # noqa: E731
+    pool = QueuePool(
+        creator, pool_size=size, max_overflow=0, pre_ping=safe, dialect=make_dialect(dbapi=psycopg)
+    )
+    stack.callback(pool.dispose)
+    if safe:
+        event.listen(pool, "reset", lambda conn, record, state: _reset(conn))
+    return _dbapi("SQLAlchemy", safe, pool.connect, None)
+
+
+def _dbutils(stack: ExitStack, conninfo: str, size: int, safe: bool) -> Contender:
+    """Its check calls `ping()`, which psycopg lacks, and it has no reset hook. So both are supplied."""
+
+    class Pingable(psycopg.Connection[Any]):
+        def ping(self, reconnect: bool = False) -> None:
+            self.pgconn.send_query(b"")
+            self.wait(generators.execute(self.pgconn))
+
+    def connect() -> psycopg.Connection[Any]:
+        return Pingable.connect(conninfo)
+
+    vars(connect).update(dbapi=psycopg, threadsafety=psycopg.threadsafety)
+    pool = PooledDB(connect, mincached=size, maxconnections=size, blocking=True, ping=int(safe))
+    stack.callback(pool.close)
+    return _dbapi("DBUtils", safe, pool.connection, (lambda conn: _reset(conn._con._con)) if safe else None)
+
+
+@contextmanager
+def contenders(conninfo: str, size: int) -> Iterator[list[Contender]]:
+    with ExitStack() as stack:
+        peers = (_psycopg_pool, _sqlalchemy, _dbutils)
+        yield [
+            _syncpool(stack, conninfo, size),
+            *(peer(stack, conninfo, size, safe) for safe in (False, True) for peer in peers),
+        ]
