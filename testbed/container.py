@@ -28,7 +28,10 @@ class ContainerServer(Server):
         # A fixed port, since Docker would choose a new one at each restart.
         self._container.with_bind_ports(5432, (self.host, self.port))
         self._container.with_command(" ".join(f"-c {name}={value}" for name, value in SETTINGS.items()))
-        self._container.start()
+        try:
+            self._container.start()
+        except DockerException as error:
+            raise Unavailable(f"Docker could not run {IMAGE}. Install PostgreSQL instead: {error}") from error
 
     def start(self) -> None:
         self._container.get_wrapped_container().start()

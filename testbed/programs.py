@@ -10,6 +10,8 @@ import sys
 from glob import glob
 from pathlib import Path
 
+from .server import unprivileged
+
 # Most systems keep PostgreSQL's server programs off the PATH.
 _POSTGRES_DIRS = (
     "/usr/lib/postgresql/*/bin",
@@ -42,16 +44,28 @@ def say(message: str) -> None:
 
 
 def postgres_dir() -> Path | None:
+    """Give the folder of the server programs: the one chosen, else the one on the PATH, else the newest."""
     if chosen := os.environ.get("TESTBED_PG_BIN"):
-        if not Path(chosen, "initdb").exists():
-            raise Unavailable(f"TESTBED_PG_BIN is {chosen!r}, which holds no initdb")
-        return Path(chosen).absolute()
+        folder = Path(chosen).absolute()
+        if flaw := _flaw(folder):
+            raise Unavailable(f"TESTBED_PG_BIN is {chosen!r}, {flaw}")
+        return folder
+    folders = [Path(path) for pattern in _POSTGRES_DIRS for path in glob(pattern)]
+    folders.sort(key=lambda path: [int(n) for n in re.findall(r"\d+", str(path))], reverse=True)
     if on_path := shutil.which("initdb"):
-        return Path(on_path).resolve().parent
-    found = [
-        Path(path) for pattern in _POSTGRES_DIRS for path in glob(pattern) if Path(path, "initdb").exists()
-    ]
-    return max(found, key=lambda path: [int(n) for n in re.findall(r"\d+", str(path))], default=None)
+        folders.insert(0, Path(on_path).resolve().parent)
+    return next((folder for folder in folders if not _flaw(folder)), None)
+
+
+def _flaw(folder: Path) -> str | None:
+    # Client packages, such as Homebrew's libpq, have an initdb and no server.
+    for name in ("initdb", "pg_ctl", "postgres"):
+        if not os.path.exists(folder / name):
+            return f"which holds no {name}"
+    user = unprivileged()
+    if subprocess.run(["/bin/sh", "-c", 'test -x "$0"', folder / "postgres"], **user).returncode:
+        return f"whose programs the server's user, uid {user.get('user', os.geteuid())}, may not run"
+    return None
 
 
 def program(name: str, package: str) -> str:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+import warnings
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .programs import Unavailable, install, postgres_dir, say
@@ -37,9 +40,12 @@ def _local() -> LocalServer | None:
 def _in_docker() -> ContainerServer | None:
     from .container import ContainerServer  # slow to import, and seldom needed
 
-    try:
-        server = ContainerServer()
-    except Unavailable:
-        return None
-    say("PostgreSQL is not installed, so the server runs in Docker")
-    return server
+    # Where no engine answers, the Docker client drops an open socket. Collected later, it would fail a test.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)
+        with suppress(Unavailable):
+            server = ContainerServer()
+            say("PostgreSQL is not installed, so the server runs in Docker")
+            return server
+        gc.collect()
+    return None
