@@ -1,0 +1,1 @@
+"""A threaded workload on a real server, and a report of what the pool did with it."""

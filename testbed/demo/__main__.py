@@ -1,0 +1,53 @@
+"""Drive a pool against a throwaway PostgreSQL server, and restart the server on the way."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import sys
+
+import psycopg
+from rich.console import Console
+
+from syncpool.errors import one_line
+
+from ..programs import Unavailable
+from ..provision import new_server
+from . import acts
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m testbed.demo", description=__doc__)
+    parser.add_argument(
+        "url",
+        nargs="?",
+        default=os.environ.get("SYNCPOOL_DEMO_URL"),
+        help="use this server instead, only to read (default: $SYNCPOOL_DEMO_URL)",
+    )
+    args, extra = parser.parse_known_args()
+    if extra:  # argparse would quote them, and they may be the rest of a password
+        return _fail("the only argument is a URL: put it in quotes")
+    logging.getLogger("syncpool").addHandler(logging.NullHandler())  # the timeline shows the pool's log
+    console = Console(markup=False, highlight=False, emoji=False)
+    try:
+        if args.url:
+            passed = acts.read_only(console, args.url)
+        else:
+            console.print("Starting a throwaway PostgreSQL server...", style="dim")
+            with new_server() as server:
+                passed = acts.restart(console, server)
+    except (acts.BadURL, Unavailable, psycopg.Error) as error:
+        return _fail(one_line(error))
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    return 0 if passed else 1
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"demo: {message}", file=sys.stderr)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
