@@ -1,0 +1,54 @@
+# Each target sets up what it needs: a virtual environment here, and a server through testbed/.
+#
+#   make demo [URL=postgresql://...]    make test [ARGS=...]    make bench [ARGS=...]    make lint
+#
+#   PYTHON    the interpreter that a new virtual environment is made from
+#   VENV      where that environment goes
+#   PSYCOPG   an exact psycopg version, such as 3.2.4; by default the newest that setup.cfg allows
+#   ARGS      more arguments for pytest or the benchmarks
+#   URL       a server of your own for the demo, which then only reads
+
+PYTHON ?= python3
+VENV ?= .venv
+
+# The URL travels unexpanded, in the demo's environment alone, so no shell parses it and make never shows it.
+ifeq ($(origin URL),command line)
+demo: export SYNCPOOL_DEMO_URL := $(value URL)
+endif
+unexport URL
+MAKEOVERRIDES =
+
+python := $(VENV)/bin/python
+installed := $(VENV)/installed-$(or $(PSYCOPG),newest)
+
+.PHONY: demo test bench lint
+.NOTPARALLEL:
+
+demo: $(installed).demo
+	@$(python) -m testbed.demo
+
+test: $(installed).dev
+	$(python) -m pytest $(ARGS)
+
+bench: $(installed).dev
+	$(python) -m benchmarks $(ARGS)
+
+lint: $(installed).dev
+	$(python) -m ruff check .
+	$(python) -m ruff format --check .
+	$(python) -m mypy --strict
+
+# One stamp for each extra of setup.cfg. Those left by another choice of psycopg no longer hold.
+$(installed).demo $(installed).dev: $(installed).%: setup.cfg | $(VENV)/bin/pip
+	@echo "Installing the $* dependencies in $(VENV)"
+	@rm -f $(filter-out $(installed).demo $(installed).dev,$(wildcard $(VENV)/installed-*))
+	@$(python) -m pip install --quiet --disable-pip-version-check --use-pep517 --upgrade \
+		--editable '.[$*]' 'psycopg[binary]$(if $(PSYCOPG),==$(PSYCOPG))'
+	@touch $@
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null || \
+		{ echo "$(PYTHON) is not Python 3.10 or later: install one, and name it with PYTHON=..." >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || \
+		{ echo "$(PYTHON) can't make a virtual environment. On Debian or Ubuntu, run: sudo apt-get install python3-venv" >&2; exit 1; }
+	@$(PYTHON) -m venv $(VENV)
