@@ -6,4 +6,4 @@ import time
 class Clock:
     # A class attribute is out of freezegun's reach. That library gives some threads frozen time and
     # others real time, which would make every connection look expired in an application's tests.
-    now = staticmethod(time.monotonic)
+    now = time.monotonic

@@ -86,7 +86,7 @@ def shut_down(lender: Lender, grace: float) -> None:
 
     # This thread's own loans can't come back while it waits here. They are closed when they do.
     def is_elsewhere(claim: Claim) -> bool:
-        return isinstance(claim, Loan) and claim.thread_id != threading.get_ident()
+        return isinstance(claim, Loan) and claim.thread[1] != threading.get_ident()
 
     while True:
         leaks.reclaim_abandoned(connector, Clock.now())

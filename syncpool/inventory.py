@@ -44,22 +44,27 @@ class Claim(weakref.ref[Any]):
     It refers weakly to its owner, so a slot whose owner is gone can always be found and taken back.
     """
 
-    slot: Slot[Any] | None = None
-    asked = 0.0
+    # One is made for every loan, so there is no `__init__`: whoever makes it sets the first three.
+    __slots__ = ("asked", "gate", "lent", "refusal", "slot")
+    slot: Slot[Any] | None
+    asked: float
     #: When a borrower got the connection. None until then, and for the pool's own claims.
-    lent: float | None = None
+    lent: float | None
     #: Held while the claim waits, and released once, by whoever takes it out of the queue.
     gate: threading.Lock
-    refusal: Exception | None = None
+    refusal: Exception | None
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
     @staticmethod
-    def new() -> tuple[Claim, object]:
+    def new(owner: object = None) -> tuple[Claim, object]:
         """Make a claim for the pool's own work, and an owner for the caller to keep while it lasts."""
-        owner = Seized()
-        return Claim(owner), owner
+        owner = Seized() if owner is None else owner
+        claim = Claim(owner)
+        claim.slot = claim.lent = None
+        claim.asked = 0.0
+        return claim, owner
 
 
 class Seized(list[Claim]):
@@ -92,11 +97,14 @@ class Inventory(Generic[Resource]):
         self.queued = 0
         # Loans that have ended. Adding them up here spares the fast path a second lock.
         self.loans = 0
-        self.wait_total = self.wait_max = self.held_total = self.held_max = 0.0
+        self.held_total = self.held_max = 0.0
 
     def take(self, claim: Claim) -> Slot[Resource] | None:
         """Give the claim the most recently used idle slot, if there is one."""
-        with self.lock:
+        # Here and in `give_back`, this form costs half of what `with` does. The release fails only if an
+        # interrupt ended the wait for the lock.
+        try:
+            self.lock.acquire()
             idle = self.idle
             if idle:
                 slot = claim.slot = idle[-1]
@@ -104,12 +112,18 @@ class Inventory(Generic[Resource]):
                 del idle[-1]
                 return slot
             return None
+        finally:
+            try:  # noqa: SIM105
+                self.lock.release()
+            except RuntimeError:
+                pass
 
     def enqueue(self, claim: Claim, max_waiting: int = 0) -> bool:
         """Put the claim in line, unless too many wait. Its gate opens when it is served or refused."""
         gate = threading.Lock()
         with self.lock:
             claim.gate = gate
+            claim.refusal = None
             if self.take(claim) or self.closed:
                 return True
             waiters = self.waiters
@@ -149,16 +163,22 @@ class Inventory(Generic[Resource]):
 
     def give_back(self, claim: Claim, now: float) -> bool:
         """Pass the claim's slot on. If this is false it keeps the slot, to close and then `remove`."""
-        with self.lock:
+        try:
+            self.lock.acquire()
+            surplus = len(self.slots) > self.max_size
+            # No call comes between these tests and the handover: close() may run in a signal handler.
             slot = claim.slot
-            if slot is None or now >= slot.expires or len(self.slots) > self.max_size:
+            if slot is None or surplus or now >= slot.expires or slot.generation != self.generation:
                 return False
-            if claim.lent is not None:
-                self._count_loan_locked(claim, claim.lent, now)
+            lent = claim.lent
+            if lent is not None:
+                claim.lent = None
                 slot.idle_since = now
-            # Tested last, with no call between this and the handover: close() may run in a signal handler.
-            if slot.generation != self.generation or claim.slot is None:
-                return False
+                held = now - lent
+                self.loans += 1
+                self.held_total += held
+                if held > self.held_max:
+                    self.held_max = held
             if self.waiters:
                 heir = slot.holder = self.waiters[0]
                 heir.slot = slot
@@ -166,13 +186,16 @@ class Inventory(Generic[Resource]):
                 del self.waiters[0]
                 heir.gate.release()
             else:
-                idle = self.idle
-                out_of_order = idle and idle[-1].idle_since > slot.idle_since
                 claim.slot = slot.holder = None
-                idle.append(slot)
-                if out_of_order:
-                    idle.sort(key=attrgetter("idle_since"))
+                self.idle.append(slot)
+                if lent is None:  # the pool's own work doesn't count as use
+                    self.idle.sort(key=attrgetter("idle_since"))
             return True
+        finally:
+            try:  # noqa: SIM105
+                self.lock.release()
+            except RuntimeError:
+                pass
 
     def seize(self, slot: Slot[Resource], holder: Claim | None, claim: Claim) -> bool:
         """Move a slot to `claim`, if it is still with `holder`. None stands for idle."""
@@ -184,7 +207,6 @@ class Inventory(Generic[Resource]):
                 claim.slot = slot
                 self.idle.remove(slot)
             else:
-                claim.asked = holder.asked
                 claim.lent = holder.lent
                 holder.slot = None
                 slot.holder = claim
@@ -194,12 +216,15 @@ class Inventory(Generic[Resource]):
     def remove(self, claim: Claim, now: float) -> bool:
         """Free the room of a connection that has been closed. False if the claim holds none."""
         with self.lock:
-            if claim.lent is not None and claim.slot is not None:
-                self._count_loan_locked(claim, claim.lent, now)
-            slot = claim.slot
+            slot, lent = claim.slot, claim.lent
             if slot is None:
                 return False
-            claim.slot = slot.holder = None
+            if lent is not None:
+                self.loans += 1
+                self.held_total += now - lent
+                if now - lent > self.held_max:
+                    self.held_max = now - lent
+            claim.slot = claim.lent = slot.holder = None
             self.slots.remove(slot)
             return True
 
@@ -234,7 +259,7 @@ class Inventory(Generic[Resource]):
         seized = Seized()
         with self.lock:
             for slot in list(slots):
-                claim = Claim(seized)
+                claim, _ = Claim.new(seized)
                 if self.seize(slot, None, claim):
                     seized.append(claim)
         return seized
@@ -255,15 +280,3 @@ class Inventory(Generic[Resource]):
     def holders(self) -> list[tuple[Slot[Resource], Claim]]:
         with self.lock:
             return [(slot, slot.holder) for slot in self.slots.copy() if slot.holder is not None]
-
-    def _count_loan_locked(self, claim: Claim, lent: float, now: float) -> None:
-        waited = lent - claim.asked
-        held = now - lent
-        claim.lent = None
-        self.loans += 1
-        self.wait_total += waited
-        self.held_total += held
-        if waited > self.wait_max:
-            self.wait_max = waited
-        if held > self.held_max:
-            self.held_max = held

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from traceback import StackSummary
 from types import CodeType
 from typing import TYPE_CHECKING
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING
 from .inventory import Claim
 
 if TYPE_CHECKING:
-    from .driver.lease import Lease
     from .driver.session import Session
     from .lender import Lender
 
@@ -18,16 +18,25 @@ if TYPE_CHECKING:
 Terms = tuple[float, dict[str, str] | None, str | None, float, CodeType, int, StackSummary | None]
 
 
+class Borrower(threading.local):
+    """Looks each thread up once, at its first loan."""
+
+    def __init__(self) -> None:
+        self.thread = (threading.current_thread().name, threading.get_ident())
+
+
 class Loan(Claim):
     """A claim whose owner is the lease."""
 
+    __slots__ = ("lender", "reported", "session", "terms", "thread")
     lender: Lender
     terms: Terms
     #: Outlives `slot`, which can be seized while the borrower is still at work.
     session: Session
-    thread_name: str
-    thread_id: int
-    reported = False
+    #: Name and id. The `Thread` itself could keep an abandoned lease alive.
+    thread: tuple[str, int]
+    #: A leak warning has been given.
+    reported: bool
 
     @property
     def label(self) -> str | None:
@@ -37,14 +46,11 @@ class Loan(Claim):
     def leak_threshold(self) -> float:
         return self.terms[3]
 
-    def close(self, lease: Lease) -> None:
-        self.lender.close_lease(lease)
-
     def describe(self, *, stack: bool = False) -> str:
         code, offset, frames = self.terms[4:]
         line = next((line for start, end, line in code.co_lines() if start <= offset < end), "?")
         label = "" if self.label is None else f", label {self.label!r}"
-        text = f"thread {self.thread_name!r}{label}, borrowed at {code.co_filename}:{line} in {code.co_name}"
+        text = f"thread {self.thread[0]!r}{label}, borrowed at {code.co_filename}:{line} in {code.co_name}"
         if stack and frames:
             text += "\n" + "".join(reversed(frames.format())).rstrip()
         return text

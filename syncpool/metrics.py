@@ -61,11 +61,17 @@ class Tally:
         self._inventory = inventory
         self._counts: Counter[_Counted] = Counter()
         self._connects = Timing()
+        self._wait_total = self._wait_max = 0.0
         self.closes: Counter[CloseReason] = Counter()
 
     def count(self, what: _Counted) -> None:
         with self._inventory.lock:
             self._counts[what] += 1
+
+    def waited(self, seconds: float) -> None:
+        with self._inventory.lock:
+            self._wait_total += seconds
+            self._wait_max = max(self._wait_max, seconds)
 
     def connected(self, seconds: float) -> None:
         with self._inventory.lock:
@@ -75,7 +81,7 @@ class Tally:
         inventory = self._inventory
         with inventory.lock:
             # The inventory adds up a loan when it ends, so those under way are added here.
-            waits = [claim.lent - claim.asked for _, claim in inventory.holders() if claim.lent is not None]
+            checkouts = inventory.loans + sum(claim.lent is not None for _, claim in inventory.holders())
             return Metrics(
                 name=name,
                 min_size=inventory.min_size,
@@ -86,7 +92,7 @@ class Tally:
                 waiting=len(inventory.waiters),
                 connecting=len(inventory.attempts),
                 breaker_open=breaker_open,
-                checkouts=inventory.loans + len(waits),
+                checkouts=checkouts,
                 queued=inventory.queued,
                 timeouts=self._counts["timeouts"],
                 shed=self._counts["shed"],
@@ -94,7 +100,7 @@ class Tally:
                 connects=self._connects.count,
                 connect_errors=self._counts["connect_errors"],
                 closes={reason.value: self.closes[reason] for reason in CloseReason},
-                wait_time=_extended(Timing(inventory.loans, inventory.wait_total, inventory.wait_max), waits),
+                wait_time=Timing(checkouts, self._wait_total, self._wait_max),
                 checkout_duration=Timing(inventory.loans, inventory.held_total, inventory.held_max),
                 connect_time=self._connects,
                 connection_age=_extended(Timing(), [max(0.0, now - s.born) for s in inventory.slots.copy()]),

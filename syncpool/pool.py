@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from os import getpid
+from sys import _getframe
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, Literal, cast
 
@@ -20,6 +21,7 @@ from psycopg.rows import TupleRow
 
 from . import control, diagnosis
 from . import options as checked
+from .block import Block, roll_back_and_return
 from .clock import Clock
 from .connector import Connector
 from .driver import target
@@ -28,8 +30,7 @@ from .driver.oneshot import ping, run_query
 from .driver.session import disown_inherited
 from .errors import PoolClosed
 from .events import Listener, Reporter
-from .lender import Lender
-from .loan import Terms
+from .lender import NOBODY, Lender
 from .metrics import Metrics, stats_counters, stats_gauges
 from .options import Options, Settings
 
@@ -119,6 +120,7 @@ class ConnectionPool(Generic[Conn]):
         )
         # Locks and threads are made on first use in each process, so a fork inherits none that matter.
         self._lenders: dict[int, Lender] = {}
+        self._current = NOBODY
         self._popped: dict[int, dict[str, int]] = {}
         self._state: Literal["unopened", "open", "closed"] = "open"
         if open is not None and not checked.flag("open", open):
@@ -169,10 +171,28 @@ class ConnectionPool(Generic[Conn]):
         leak_threshold: float | None = _POOL_DEFAULT,
     ) -> AbstractContextManager[Conn]:
         """Lend a connection to a `with` block. Commits if the block succeeds, and rolls back if it raises."""
-        block = _Block()
-        block.pool = self
-        block.terms = self._terms(sys._getframe(1), timeout, settings, label, leak_threshold)
-        return block
+        caller = _getframe(1)
+        options = self._options
+        if (
+            timeout is None
+            and settings is None
+            and label is None
+            and leak_threshold is _POOL_DEFAULT
+            and not options.leak_stacks
+        ):
+            block = Block()
+            block.pool = self
+            block.terms = (
+                options.timeout,
+                None,
+                None,
+                options.leak_threshold,
+                caller.f_code,
+                caller.f_lasti,
+                None,
+            )
+            return block
+        return self._block(caller, timeout, settings, label, leak_threshold)
 
     def getconn(
         self,
@@ -183,9 +203,8 @@ class ConnectionPool(Generic[Conn]):
         leak_threshold: float | None = _POOL_DEFAULT,
     ) -> Conn:
         """Lend a connection until `putconn`."""
-        terms = self._terms(sys._getframe(1), timeout, settings, label, leak_threshold)
-        lease: Any = (self._lenders.get(getpid()) or self._lender()).checkout(self, terms)
-        return lease  # type: ignore[no-any-return]
+        conn: Conn = self._block(_getframe(1), timeout, settings, label, leak_threshold).__enter__()
+        return conn
 
     def putconn(self, conn: Conn) -> None:
         """Take back a connection from `getconn`. Whatever it has not committed is rolled back."""
@@ -193,12 +212,10 @@ class ConnectionPool(Generic[Conn]):
             owner = getattr(conn, "_pool", None)
             origin = f"comes from {owner!r}" if owner else "does not come from a pool"
             raise ValueError(f"pool {self.name!r} can't take back this {type(conn).__name__}: it {origin}")
-        loan = conn._loan
-        if loan is None or not loan.lender.give_back(conn, loan, False):
-            # Closing a connection and then returning it is the usual way to have it replaced.
-            if not conn._closed or self.close_returns:
-                raise _returned_twice(self)
-            conn._closed = False
+        if conn._closed and not self.close_returns:
+            conn._closed = False  # closing a connection and then returning it is the usual way to replace it
+        else:
+            roll_back_and_return(conn, strictly=True)
 
     def query(
         self,
@@ -210,17 +227,8 @@ class ConnectionPool(Generic[Conn]):
         label: str | None = None,
     ) -> list[Any]:
         """Run one statement and commit it. Gives its rows, or an empty list."""
-        terms = self._terms(sys._getframe(1), timeout, settings, label, _POOL_DEFAULT)
-        lender = self._lenders.get(getpid()) or self._lender()
-        lease = lender.checkout(self, terms)
-        loan = lease._loan
-        try:
-            rows = run_query(lease, query, params, self._options)
-            lender.give_back(lease, loan, True)
-        except BaseException:
-            lender.give_back(lease, loan, False)
-            raise
-        return rows
+        with self._block(_getframe(1), timeout, settings, label, _POOL_DEFAULT) as lease:
+            return run_query(lease, query, params, self._options)
 
     def open(self, wait: bool = False, timeout: float = 30.0) -> None:
         """Start connecting now, in the background unless `wait` is set. Cheap to call again."""
@@ -302,11 +310,13 @@ class ConnectionPool(Generic[Conn]):
             self._popped = {getpid(): counters}
         return stats_gauges(metrics) | {key: value - before.get(key, 0) for key, value in counters.items()}
 
-    def _terms(
+    def _block(
         self, caller: FrameType, timeout: object, settings: object, label: object, leak_threshold: object
-    ) -> Terms:
+    ) -> Block:
         options = self._options
-        return (
+        block = Block()
+        block.pool = self
+        block.terms = (
             options.timeout if timeout is None else checked.seconds("timeout", timeout),
             None if settings is None else checked.session_settings(settings),
             None if label is None else checked.short_text("label", label),
@@ -319,6 +329,10 @@ class ConnectionPool(Generic[Conn]):
             if options.leak_stacks
             else None,
         )
+        return block
+
+    def _take_back(self, lease: Lease) -> None:
+        roll_back_and_return(lease, strictly=False)
 
     def _connector(self) -> Connector:
         return Connector(self._options, self._reporter, partial(_call_reconnect_failed, weakref.ref(self)))
@@ -338,31 +352,8 @@ class ConnectionPool(Generic[Conn]):
             raise diagnosis.closed(self.name)
         if self._state == "unopened":
             raise PoolClosed(f"pool {self.name!r} was made with open=False: call open() first")
-        return self._lenders[pid]
-
-
-class _Block(AbstractContextManager[Any]):
-    __slots__ = ("lease", "pool", "terms")
-    lease: Lease
-    pool: ConnectionPool[Any]
-    terms: Terms
-
-    def __enter__(self) -> Any:
-        pool = self.pool
-        self.lease = (pool._lenders.get(getpid()) or pool._lender()).checkout(pool, self.terms)
-        return self.lease
-
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
-        lease = self.lease
-        loan = lease._loan
-        if (loan is None or not loan.lender.give_back(lease, loan, kind is None)) and not (
-            kind or lease._closed
-        ):
-            raise _returned_twice(self.pool)
-
-
-def _returned_twice(pool: ConnectionPool[Any]) -> ValueError:
-    return ValueError(f"this connection has been returned to pool {pool.name!r} already: return it only once")
+        lender = self._current = self._lenders[pid]
+        return lender
 
 
 def _call_reconnect_failed(ref: weakref.ref[ConnectionPool[Any]]) -> None:

@@ -52,7 +52,8 @@ def call_with_lease(
 ) -> None:
     """Run `check` or `reset` on a lease of its own, and commit what it did."""
     lease = object.__new__(lease_class(options.connection_class))
-    lease.__dict__ = {**session.template, "_session": session}
+    lease.__dict__ = session.template.copy()
+    lease._session, lease._pool = session, None
     session.borrower = weakref.ref(lease)
     session.deadline = deadline
     try:

@@ -11,7 +11,6 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from os import getpid
 from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,6 +35,7 @@ _NO_CONNECTION.finish()
 #: Takes the changes that are made to a returned lease's `prepare_threshold`.
 NO_STATEMENTS = Statements()
 
+_SLOTS = ("_session", "_loan", "_pool")
 _MADE_ON_FIRST_USE = (
     "pgconn",
     "lock",
@@ -79,11 +79,12 @@ class _OnFirstUse:
 
 
 class Lease(psycopg.Connection[Any]):
+    # `lease_class` makes slots of these three.
     #: None once the loan has ended.
-    _session: Session | None = None
-    #: The pool's record of the loan. Whoever pops it from the instance is the one who ends the loan.
-    _loan: Any = None
-    _pool: Any = None
+    _session: Session | None
+    #: The pool's record of the loan. Whoever deletes it is the one who ends the loan.
+    _loan: Any
+    _pool: Any
     _configured_handlers: tuple[tuple[Any, ...], tuple[Any, ...]] = ((), ())
 
     if not TYPE_CHECKING:
@@ -114,12 +115,16 @@ class Lease(psycopg.Connection[Any]):
         return self.pgconn.socket
 
     def close(self) -> None:
-        if self._loan is not None:
-            self._loan.close(self)
+        """End the loan, and unless `close_returns` is set, the connection too."""
+        if (loan := getattr(self, "_loan", None)) is not None:
+            self._closed = True
+            if loan.session.here[0] and not self._pool.close_returns:
+                loan.session.spoil(CloseReason.CLOSED_BY_BORROWER)
+            self._pool._take_back(self)
 
     def wait(self, gen: PQGen[_Value], *args: Any, **kwargs: Any) -> _Value:
         session = self._session
-        if session is None or session.pid != getpid():
+        if session is None or not session.here[0]:
             if getattr(gen, "__name__", "") == "_close_gen":  # the reset has closed that server-side cursor
                 return None  # type: ignore[return-value]
             raise self._refusal()
@@ -158,7 +163,7 @@ class Lease(psycopg.Connection[Any]):
 
     def _live_session(self) -> Session | None:
         session = self._session
-        return session if session is not None and session.pid == getpid() else None
+        return session if session is not None and session.here[0] else None
 
     def _refusal(self) -> psycopg.InterfaceError:
         if self._session is None:
@@ -224,14 +229,16 @@ for _name in _MADE_ON_FIRST_USE:
     setattr(Lease, _name, _OnFirstUse(_name))
 
 
-_lease_classes: dict[type, type[Lease]] = {psycopg.Connection: Lease}
+_lease_classes: dict[type, type[Lease]] = {}
 
 
 def lease_class(base: type) -> type[Lease]:
     if base not in _lease_classes:
         # Hiding the base's slots moves their values to the instance's dict, which is what gets copied.
-        members = {**dict.fromkeys(_slots(base)), "__module__": base.__module__}
-        _lease_classes[base] = type(base.__name__, (Lease, base), members)
+        members = dict.fromkeys(name for name in _slots(base) if name not in _SLOTS)
+        bases = (Lease,) if base is psycopg.Connection else (Lease, base)
+        made = type(base.__name__, bases, {**members, "__module__": base.__module__, "__slots__": _SLOTS})
+        _lease_classes.setdefault(base, made)
     return _lease_classes[base]
 
 
@@ -241,10 +248,9 @@ def freeze(session: Session) -> None:
     template = {name: getattr(conn, name) for name in _slots(type(conn)) if hasattr(conn, name)} | vars(conn)
     template["_adapters"] = conn.adapters
     template["_configured_handlers"] = (tuple(conn._notice_handlers), tuple(conn._notify_handlers))
-    for name in _MADE_ON_FIRST_USE:
-        template.pop(name, None)
-    # The keys that each loan sets are there already, so that a copy never has to grow.
-    session.template = {**template, "_session": None, "_loan": None, "_pool": None}
+    session.template = {
+        name: value for name, value in template.items() if name not in _MADE_ON_FIRST_USE + _SLOTS
+    }
     session.prepare_options = (session.statements.prepare_threshold, session.statements.prepared_max)
     session.route_messages()
     vars(conn)["wait"] = _refuse_original

@@ -14,6 +14,7 @@ import psycopg
 from psycopg import generators, pq, waiting
 from psycopg.pq.abc import PGresult
 
+from .. import process
 from ..clock import Clock
 from ..errors import one_line
 from ..events import CloseReason
@@ -36,7 +37,7 @@ class Session:
         #: Never lent. Each lease starts from its attributes.
         self.conn = conn
         self.pgconn = conn.pgconn
-        self.pid = os.getpid()
+        self.here = process.mark()
         self.socket = Socket(self.pgconn.socket)
         self.statements = Statements()
         vars(self.statements).update(vars(conn._prepared))
@@ -208,7 +209,7 @@ def _on_notify(ref: weakref.ref[Session], notify: pq.PGnotify) -> None:
 def disown_inherited() -> None:
     """In a forked child: let go of the parent's sockets, so that its sessions end when it does."""
     for session in list(_sessions):
-        if session.pid != os.getpid():
+        if not session.here[0]:
             session.socket.disown()
             _sessions.discard(session)
 

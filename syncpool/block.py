@@ -1,0 +1,136 @@
+"""The path that every loan takes: checkout and return, as the two halves of a `with` block.
+
+It is written out flat, since each call on it costs about a twentieth of the whole. Whatever is not needed
+every time belongs to the lender.
+
+Every path that holds a slot ends in one of three ways: the slot is given back; an `except BaseException`
+discards it; or, if an interrupt slips past even that, its lease is collected and the slot is reclaimed.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+from psycopg import OperationalError
+
+from .clock import Clock
+from .driver.ending import end_loan
+from .driver.lease import Lease
+from .events import EventKind
+from .lender import Lender
+from .loan import Loan, Terms
+
+_new = object.__new__
+
+
+class Pool(Protocol):
+    #: The lender last used, which may be another process's.
+    _current: Lender
+
+    def _lender(self) -> Lender: ...
+
+
+class Block:
+    __slots__ = ("lease", "pool", "terms")
+    lease: Lease
+    pool: Pool
+    terms: Terms
+
+    def __enter__(self) -> Any:
+        pool = self.pool
+        lender = pool._current
+        if not lender.here[0]:
+            lender = pool._lender()
+        lease = self.lease = _new(lender.lease_class)
+        lease._pool = pool
+        loan = Loan(lease, lender.on_collected)
+        loan.slot = loan.lent = None
+        loan.reported = False
+        loan.lender = lender
+        loan.thread = lender.borrower.thread
+        terms = loan.terms = self.terms
+        now = loan.asked = Clock.now()
+        try:
+            slot = lender.inventory.take(loan)
+            session = None
+            if slot is not None and now < slot.expires and not terms[1]:
+                session = slot.resource
+                heard_at = session.heard_at
+                if (
+                    session.unread
+                    or heard_at + lender.trust_for <= now
+                    or heard_at <= lender.connector.suspect_before
+                ):
+                    session = None
+                else:
+                    try:  # `Session.is_open`, written out. The lender calls that to deal with a failure.
+                        pgconn = session.pgconn
+                        pgconn.consume_input()
+                        pgconn.get_result()
+                    except OperationalError:
+                        session = None
+            if session is None or session.last_words:
+                session = lender.find(loan)
+                now = Clock.now()
+                lender.connector.tally.waited(now - loan.asked)
+            lease.__dict__ = session.template.copy()
+            lease._session = loan.session = session
+            lease._loan = session.borrower = loan
+            loan.lent = now
+            if lender.listeners:
+                lender.connector.reporter.emit(EventKind.CHECKOUT, now - loan.asked, label=loan.label)
+            return lease
+        except BaseException:
+            lender.abort(lease, loan)
+            raise
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        """Commits if `kind` is None, and raises only if that fails or the loan had ended already."""
+        lease = self.lease
+        try:
+            loan = lease._loan
+            del lease._loan  # of threads that race here, one succeeds
+        except AttributeError:
+            if kind is _STRICTLY or not (kind or lease._closed):
+                raise returned_twice(lease) from None
+            return
+        lender = loan.lender
+        if not lender.here[0]:  # inherited through a fork: the loan is still the parent's
+            return
+        failure = None
+        try:
+            lease._session = None
+            session = loan.session
+            if session.used or lender.options.reset:
+                failure = end_loan(session, lease, kind is None, lender.options, lender.complain)
+            session.borrower = None
+            now = Clock.now()
+            lent = loan.lent
+            if session.spoiled or not lender.inventory.give_back(loan, now):
+                lender.connector.put_back(loan, now)
+        except BaseException:
+            lender.abort(lease, loan)
+            raise
+        if loan.reported or lender.listeners:
+            lender.announce_return(loan, 0.0 if lent is None else now - lent)
+        if failure is not None:
+            try:
+                raise failure
+            finally:
+                del failure  # its traceback holds this frame
+
+
+_STRICTLY = object()
+
+
+def roll_back_and_return(lease: Lease, *, strictly: bool) -> None:
+    """End a loan outside its block. With `strictly`, it is an error if the loan has ended already."""
+    block = Block()
+    block.lease = lease
+    block.__exit__(_STRICTLY if strictly else BaseException, None, None)
+
+
+def returned_twice(lease: Lease) -> ValueError:
+    return ValueError(
+        f"this connection has been returned to pool {lease._pool.name!r} already: return it only once"
+    )
