@@ -1,0 +1,105 @@
+"""The package as a user gets it: built, installed in a new environment, and run outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import psycopg
+import pytest
+
+ROOT = Path(__file__).parent.parent
+FIRST_QUERY = """
+import sys, syncpool
+pool = syncpool.ConnectionPool(sys.argv[1])
+print(pool.query("select %s + 1", [41]))
+print(syncpool.__file__)
+"""
+
+pytestmark = pytest.mark.timeout(600)  # these download packages
+
+
+def attempt(*command, cwd):
+    # A git hook's variables would point git at the real repository.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTHONPATH"))}
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+
+
+def run(*command, cwd):
+    done = attempt(*command, cwd=cwd)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def copy_checkout(destination):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+
+    def ignore(folder, names):
+        return ignored(folder, names) | {name for name in names if Path(folder, name, "pyvenv.cfg").exists()}
+
+    return shutil.copytree(ROOT, destination, ignore=ignore)
+
+
+def install(folder, *requirements):
+    run(sys.executable, "-m", "venv", "env", cwd=folder)
+    python = folder / "env/bin/python"
+    run(python, "-m", "pip", "install", *requirements, cwd=folder)
+    return python
+
+
+def assert_first_query_works(folder, requirement, server):
+    python = install(folder, requirement, f"psycopg[binary]=={psycopg.__version__}")
+    done = run(python, "-I", "-c", FIRST_QUERY, server.conninfo(), cwd=folder)
+    rows, location = done.stdout.splitlines()
+    assert rows == "[(42,)]"
+    assert Path(location).resolve().is_relative_to((folder / "env").resolve())
+    assert done.stderr == ""
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built by way of the source distribution, so that is shown to be complete too."""
+    source = copy_checkout(tmp_path_factory.mktemp("wheel") / "source")
+    run(sys.executable, "-m", "build", cwd=source)
+    [built] = source.glob("dist/*.whl")
+    return built
+
+
+def test_the_wheel_holds_the_whole_typed_package_and_nothing_else(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+    modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("syncpool/**/*.py")}
+    assert shipped == modules | {"syncpool/py.typed"}
+
+
+def test_a_first_query_runs_from_the_wheel(wheel, server, tmp_path):
+    assert_first_query_works(tmp_path, wheel, server)
+
+
+def test_a_first_query_runs_from_a_git_url(server, tmp_path):
+    source = copy_checkout(tmp_path / "source")
+    run("git", "init", cwd=source)
+    run("git", "add", ".", cwd=source)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    run("git", *author, "commit", "--no-verify", "--no-gpg-sign", "-m", "Add everything", cwd=source)
+    assert_first_query_works(tmp_path, f"git+{source.as_uri()}", server)
+
+
+def test_a_real_psycopg_that_is_too_old_gets_a_clear_error(wheel, tmp_path):
+    python = install(tmp_path, "--no-deps", wheel, "psycopg==3.2.3", "typing_extensions")
+    done = attempt(python, "-I", "-c", "import syncpool", cwd=tmp_path)
+    if "no pq wrapper available" in done.stderr:
+        pytest.skip("this machine has no libpq")
+    assert done.stderr.splitlines()[-1].startswith("ImportError: syncpool needs psycopg 3.2.4 or later")
+
+
+@pytest.mark.parametrize("version", ["3.1.20", "3.2.3", "3.4.0.dev1", "3.10.0", "4.0"])
+def test_an_unsupported_psycopg_is_named_along_with_the_remedy(version):
+    script = f"import psycopg; psycopg.__version__ = {version!r}; import syncpool"
+    error = attempt(sys.executable, "-c", script, cwd=ROOT).stderr.splitlines()[-1]
+    assert error.startswith("ImportError: syncpool needs psycopg")
+    assert f"found {version}." in error
+    remedy = error.partition("pip install ")[2].strip("'")
+    assert f"    {remedy}\n" in (ROOT / "setup.cfg").read_text()
