@@ -14,7 +14,6 @@ from typing import Any, Protocol
 from psycopg import OperationalError
 
 from .clock import Clock
-from .driver.ending import end_loan
 from .driver.lease import Lease
 from .events import EventKind
 from .lender import Lender
@@ -102,7 +101,7 @@ class Block:
             lease._session = None
             session = loan.session
             if session.used or lender.options.reset:
-                failure = end_loan(session, lease, kind is None, lender.options, lender.complain)
+                failure = lender.end_used(loan, lease, kind is None)
             session.borrower = None
             now = Clock.now()
             lent = loan.lent

@@ -55,8 +55,12 @@ class Connector:
                 thread = threading.Thread(target=self._run, args=(attempt,), name=name, daemon=True)
                 try:
                     thread.start()
-                except RuntimeError:  # Python 3.12 starts no threads once it is exiting, as in `atexit`
-                    self._run(attempt, carry_on=False)
+                except RuntimeError as error:
+                    if "shutdown" in str(error):  # Python 3.12 starts no threads in `atexit`
+                        self._run(attempt, carry_on=False)
+                    else:
+                        self._failed(attempt, error, now)
+                        inventory.release(attempt)
                     return
             except BaseException:
                 with inventory.lock:

@@ -21,7 +21,7 @@ def timed_out(connector: Connector, now: float, timeout: float, setback: Excepti
         size, waiting = inventory.max_size, len(inventory.waiters)
     if cause is not None:
         why = f"the server can't be reached. Connects have failed for {failing_for:.1f} s: {one_line(cause)}"
-    elif setback is not None and has_room:
+    elif setback is not None and (has_room or not holders):
         cause = setback
         why = f"the connections that it tried were unfit for use. The last: {one_line(cause)}"
     elif started is not None:

@@ -267,6 +267,8 @@ class Inventory(Generic[Resource]):
     def retire(self) -> Seized:
         """Start a new generation: no slot that exists now is passed on again. Gives the idle ones."""
         with self.lock:
+            for slot in self.idle.copy():  # so that none is lent if an interrupt stops this half-way
+                slot.expires = float("-inf")
             self.generation += 1
             return self.seize_idle(self.idle)
 

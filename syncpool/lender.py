@@ -5,10 +5,12 @@ from __future__ import annotations
 import time
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from . import diagnosis, leaks, process, vetting
 from .clock import Clock
 from .connector import Connector
+from .driver.ending import end_loan
 from .driver.lease import Lease, lease_class
 from .driver.session import Session
 from .events import CloseReason, EventKind
@@ -31,7 +33,7 @@ class Lender:
         self.trust_for = float("-inf") if self.options.check else self.options.ping_after
         # The callback runs wherever the collector does, perhaps under the lock. So it only fills a queue.
         self.on_collected = self.reaper.alarms.put
-        self.complain = partial(vetting.report_failed_reset, connector)
+        self._complain = partial(vetting.report_failed_reset, connector)
 
     def find(self, loan: Loan) -> Session:
         """Wait if need be, and try connections until one is fit."""
@@ -55,6 +57,8 @@ class Lender:
                     session: Session = slot.resource
                     return session
                 connector.put_back(loan, Clock.now())
+            elif slot.resource.spoiled is None:  # it was only slow, and there is no time for another
+                raise self._timed_out(loan, setback)
             elif slot.born >= loan.asked:
                 # Even a new connection was unfit. Without a pause this would open them as fast as it could.
                 time.sleep(max(0.0, min(backoff(setbacks), deadline - Clock.now())))
@@ -87,6 +91,15 @@ class Lender:
         if loan.refusal is not None:
             raise diagnosis.rejected(connector, loan.refusal)
         raise self._timed_out(loan, setback)
+
+    def end_used(self, loan: Loan, lease: Lease, commit: bool) -> Exception | None:
+        """Clean up on the server. Gives the error that the borrower must see, if any."""
+        lock: Any = self.inventory.lock
+        if lock._is_owned() and not commit:
+            # A finalizer or a signal handler is returning it, and I/O under the lock would hold up everyone.
+            loan.session.cut(CloseReason.INTERRUPTED, "it was returned by a finalizer")
+            return None
+        return end_loan(loan.session, lease, commit, self.options, self._complain)
 
     def abort(self, lease: Lease, loan: Loan) -> None:
         """Give up a checkout or a return that an exception has stopped at some unknown point."""

@@ -13,9 +13,12 @@ from .errors import one_line
 from .events import CloseReason
 from .inventory import Claim
 
-# A probe gets half of the caller's remaining time, so that there is room to connect afresh, within these.
-MIN_PROBE_TIME = 0.05
-MAX_PROBE_TIME = 1.5
+# A connection is given up for frozen after half of the pool's timeout, which leaves room to connect afresh,
+# but within these limits. A caller in a hurry is no reason to give it up sooner.
+MIN_PATIENCE = 0.5
+MAX_PATIENCE = 1.5
+#: What a probe gets from a caller who has no time left.
+LEAST_PROBE_TIME = 0.05
 
 
 def vet(
@@ -34,31 +37,39 @@ def vet(
     session: Session = claim.slot.resource
     options = connector.options
     started = Clock.now()
+    patience = min(max(options.timeout / 2, MIN_PATIENCE), MAX_PATIENCE)
     stage = CloseReason.RESET_FAILED
     try:
         if session.unread:
-            session.settle(_probe_deadline(started, deadline))
+            session.settle(_probe_deadline(session.heard_at + patience, deadline))
         stage = CloseReason.LOST
         if not session.is_open():
             raise psycopg.OperationalError(f"the server closed the connection: {session.last_words}")
         heard_at = session.heard_at
         if ping or started - heard_at >= options.ping_after or heard_at <= connector.suspect_before:
-            session.ping(_probe_deadline(Clock.now(), deadline))
+            session.send_unread(b"")
+            session.settle(_probe_deadline(session.heard_at + patience, deadline))
         if options.check and (failure := _run_check(connector, session, deadline)):
             connector.discard(claim, session.spoiled or CloseReason.CHECK_FAILED)
             return failure
         if settings:
             stage = CloseReason.CHECK_FAILED
-            session.apply(settings, _probe_deadline(Clock.now(), deadline))
+            session.apply(settings, _probe_deadline(Clock.now() + patience, deadline))
         return None
     except NoAnswer as error:
+        frozen = Clock.now() >= (session.heard_at if session.unread else started) + patience
+        if session.unread and not frozen:  # the caller's time ran out first; the next one reads the answer
+            connector.put_back(claim, Clock.now())
+            return _detached(error)
         # What froze one has most likely frozen the others, and each would cost the same wait to find out.
         inventory = connector.inventory
-        others = inventory.seize_idle(s for s in inventory.idle.copy() if s.resource.heard_at < started)
+        others = inventory.seize_idle(
+            s for s in inventory.idle.copy() if frozen and s.resource.heard_at < started
+        )
         session.spoil(CloseReason.UNRESPONSIVE, error)
         connector.discard(claim, CloseReason.UNRESPONSIVE)
         connector.discard_all(others, CloseReason.UNRESPONSIVE)
-        return error
+        return _detached(error)
     except psycopg.Error as error:
         if session.is_lost or session.spoiled:
             stage = CloseReason.LOST
@@ -69,7 +80,7 @@ def vet(
             report_failed_reset(connector, error)
         session.spoil(stage, error)
         connector.discard(claim, stage)
-        return error
+        return _detached(error)
 
 
 def settle_idle(connector: Connector, claim: Claim) -> None:
@@ -78,7 +89,7 @@ def settle_idle(connector: Connector, claim: Claim) -> None:
     session: Session = claim.slot.resource
     try:
         if session.unread and session.has_answered():
-            session.settle(Clock.now() + MAX_PROBE_TIME)
+            session.settle(Clock.now() + MAX_PATIENCE)
     except psycopg.Error as error:
         session.spoil(CloseReason.LOST if session.is_lost else CloseReason.RESET_FAILED, error)
         if session.spoiled is CloseReason.RESET_FAILED:
@@ -96,13 +107,19 @@ def _run_check(connector: Connector, session: Session, deadline: float) -> Excep
     options = connector.options
     assert options.check is not None
     try:
-        call_with_lease(session, options.check, options, max(deadline, Clock.now() + MIN_PROBE_TIME))
+        call_with_lease(session, options.check, options, max(deadline, Clock.now() + LEAST_PROBE_TIME))
     except Exception as error:
         session.cut(CloseReason.CHECK_FAILED, one_line(error))  # its query may still be running
         connector.reporter.error(f"`check` failed, so the connection is closed: {one_line(error)}", error)
-        return error
+        return _detached(error)
     return None
 
 
-def _probe_deadline(now: float, deadline: float) -> float:
-    return now + min(max((deadline - now) / 2, MIN_PROBE_TIME), MAX_PROBE_TIME)
+def _probe_deadline(given_up: float, deadline: float) -> float:
+    return max(min(given_up, deadline), Clock.now() + LEAST_PROBE_TIME)
+
+
+def _detached(error: Exception) -> Exception:
+    """The error outlives the checkout, and its traceback would keep the lease from being collected."""
+    error.__context__ = None
+    return error.with_traceback(None)

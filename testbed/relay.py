@@ -23,6 +23,7 @@ class Link:
         self.opened = time.monotonic()
         self.flowing = asyncio.Event()
         self.answered = True
+        self.round_trips = 0
         #: Nothing more reaches the client, and the link drops as soon as the server next speaks.
         self.doomed = False
 
@@ -90,11 +91,13 @@ class Relay:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     async def _shut_down(self) -> None:
-        self._listener.close()
+        for sock in self._listener.sockets:  # closing it now would orphan a client that is being accepted
+            self._loop.remove_reader(sock.fileno())
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for link in self.links:
                 link.drop()
             await asyncio.wait(tasks, timeout=0.05)
+        self._listener.close()
         await asyncio.sleep(0)
 
     async def _serve(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
@@ -138,6 +141,7 @@ class Relay:
 
     def _note_request(self, link: Link, data: bytes) -> None:
         self.round_trips += link.answered
+        link.round_trips += link.answered
         link.answered = False
         if self.recording:
             self.sent += data

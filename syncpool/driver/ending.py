@@ -78,7 +78,9 @@ def _end_transaction(
         session.used = False
         return None
     if _is_in_use(session, lease):
-        pending = session.in_transaction or not lease._autocommit
+        pending = (
+            session.in_transaction or not lease._autocommit or session.pgconn.transaction_status == ACTIVE
+        )
         session.cut(CloseReason.INTERRUPTED, "it was returned while in use")
         return _still_in_use() if commit and pending else None
     _detach_statements(session, lease)
@@ -141,8 +143,9 @@ def _commit(session: Session, options: Options, complain: Complain) -> psycopg.E
     # The server skipped the reset, and any clean-up of statements with it.
     session.statements.forget()
     session.statements.orphans = True
-    if pgconn.transaction_status != IDLE:
-        session.spoil(CloseReason.LOST, trouble)
+    if pgconn.transaction_status == IDLE:
+        return trouble
+    session.spoil(CloseReason.LOST, trouble)
     return trouble if outcome.is_verdict(trouble) else outcome.unknown(trouble)
 
 
@@ -161,6 +164,7 @@ def _after_reset(session: Session, last: PGresult) -> None:
     session.used = False
     session.heard_at = Clock.now()
     if last.get_value(0, 0) != b"0":
+        session.statements.forget()  # the next borrower's temporary tables may differ under the same names
         session.send_unread(DROP_TEMP)
 
 
@@ -201,7 +205,7 @@ def _detach_statements(session: Session, lease: Lease) -> None:
     statements = session.statements
     lease._prepared = NO_STATEMENTS
     statements.prepare_threshold, statements.prepared_max = session.prepare_options
-    statements.last = b""
+    statements.last, statements.scope = b"", None
 
 
 def _give_up(session: Session, error: Exception, complain: Complain) -> None:
@@ -216,5 +220,6 @@ def _deadline(options: Options) -> float:
 def _still_in_use() -> psycopg.Error:
     return psycopg.ProgrammingError(
         "the loan ended while a query, COPY, stream() or pipeline was still running on it, so the connection "
-        "was closed instead of committed. Finish or close that first."
+        "was closed without a commit; in autocommit mode that statement may or may not have taken effect. "
+        "Finish or close it first."
     )

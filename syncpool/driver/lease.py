@@ -45,7 +45,7 @@ _MADE_ON_FIRST_USE = (
     "_notify_handlers",
     "_notifies_backlog",
 )
-# Waits that can't commit anything, even in autocommit mode.
+# Waits that can't commit anything, even in autocommit mode, unless they make a pipeline sync.
 _HARMLESS_WAITS = ("notifies", "exchange", "_enter_gen", "_rollback_gen")
 _STALE_STATEMENT = ("0A000", "26000")
 
@@ -121,11 +121,13 @@ class Lease(psycopg.Connection[Any]):
             if loan.session.here[0] and not self._pool.close_returns:
                 loan.session.spoil(CloseReason.CLOSED_BY_BORROWER)
             self._pool._take_back(self)
+        elif self._pool is None and (session := self._live_session()):  # in `check` or `reset`
+            session.spoil(CloseReason.CLOSED_BY_BORROWER)
 
     def wait(self, gen: PQGen[_Value], *args: Any, **kwargs: Any) -> _Value:
         session = self._session
         if session is None or not session.here[0]:
-            if getattr(gen, "__name__", "") == "_close_gen":  # the reset has closed that server-side cursor
+            if _is_moot(gen):
                 return None  # type: ignore[return-value]
             raise self._refusal()
         pgconn = session.pgconn
@@ -179,10 +181,9 @@ class Lease(psycopg.Connection[Any]):
     def _raise_for_loss(self, session: Session, error: psycopg.Error, wait: str) -> None:
         reason = session.spoiled
         session.spoil(CloseReason.LOST, error)
+        in_flight = wait not in _HARMLESS_WAITS or self._pipeline is not None
         if session.in_transaction or not self._autocommit:
-            in_flight = wait not in _HARMLESS_WAITS and outcome.may_commit(session.statements.last)
-        else:
-            in_flight = wait not in _HARMLESS_WAITS
+            in_flight = in_flight and outcome.may_commit(session.statements.last)
         if (in_flight or session.committing) and not outcome.is_verdict(error):
             session.in_transaction = False  # leaving the loan must not then claim a rollback
             raise outcome.unknown(error)
@@ -214,6 +215,8 @@ class Lease(psycopg.Connection[Any]):
         return gen
 
     def _commit_truly(self, session: Session, commit: PQGen[PGresult | None]) -> PQGen[PGresult | None]:
+        if self._pipeline is not None and session.pgconn.transaction_status == INERROR:
+            yield from self._pipeline._sync_gen()  # libpq's status is only as recent as the last Sync
         status = session.pgconn.transaction_status
         if status == INTRANS and self._pipeline is None and not session.is_open():
             raise outcome.lost(session.last_words)
@@ -223,6 +226,12 @@ class Lease(psycopg.Connection[Any]):
             session.statements.forget()
             raise outcome.aborted()
         return result
+
+
+def _is_moot(gen: Any) -> bool:
+    """Closing a server-side cursor, or leaving `transaction()` on an exception that should go on its way."""
+    name = getattr(gen, "__name__", "")
+    return name == "_close_gen" or (name == "_exit_gen" and gen.gi_frame.f_locals.get("exc_val") is not None)
 
 
 for _name in _MADE_ON_FIRST_USE:

@@ -11,7 +11,7 @@ from psycopg.pq.abc import PGresult
 
 from ..clock import Clock
 from ..options import Options
-from . import outcome, wire
+from . import wire
 from .ending import resets_inline
 from .lease import Lease
 from .session import Session
@@ -28,7 +28,14 @@ def run_query(lease: Lease, query: Any, params: Params | None, options: Options)
     else:  # `configure` chose an isolation level or read-only mode, which only a BEGIN carries
         cursor.execute(query, params)
     result = cursor.pgresult
-    return cursor.fetchall() if result is not None and result.status == wire.TUPLES_OK else []
+    try:
+        return cursor.fetchall() if result is not None and result.status == wire.TUPLES_OK else []
+    except Exception as error:
+        if not lease._autocommit:
+            raise
+        raise psycopg.DataError(
+            f"the statement was committed, but its rows can't be loaded: {error}"
+        ) from error
 
 
 def ping(conn: psycopg.Connection[Any]) -> None:
@@ -38,8 +45,7 @@ def ping(conn: psycopg.Connection[Any]) -> None:
         results: list[PGresult] = []
         conn.pgconn.send_query(b"")
         yield from wire.answers(conn.pgconn, results)
-        if error := wire.first_error(conn.pgconn, results):
-            raise error
+        wire.raise_first_error(conn.pgconn, results)
 
     with conn.lock:
         conn.wait(exchange())
@@ -83,11 +89,9 @@ def _pipelined(
     # An error may follow the rows: a deferred constraint is checked at the Sync.
     if error := wire.first_error(pgconn, results):
         statements.orphans |= prepare is Prepare.SHOULD
-        raise error if outcome.is_verdict(error) else outcome.unknown(error)
+        raise error
     del results[:-1]
     if results[0].command_status in (b"BEGIN", b"START TRANSACTION"):
         raise psycopg.ProgrammingError("query() commits by itself: for a transaction, use connection()")
-    key = statements.maybe_add_to_cache(converted, prepare, name)
-    if key is not None:
-        statements.validate(key, prepare, name, results)
+    statements.validate(statements.maybe_add_to_cache(converted, prepare, name), prepare, name, results)
     cursor._set_results(results)

@@ -41,6 +41,7 @@ class Session:
         self.socket = Socket(self.pgconn.socket)
         self.statements = Statements()
         vars(self.statements).update(vars(conn._prepared))
+        self.statements.pgconn = self.pgconn
         conn._prepared = self.statements
         self._silence_limit = silence_limit
         # Keeps `cut` in one thread from reading a pgconn that `close` in another is freeing.
@@ -55,8 +56,9 @@ class Session:
         self.spoiled: CloseReason | None = None
         #: What ended the session, for error messages.
         self.last_words = ""
-        #: A reset has been sent, and its answer not read.
+        #: A reset or a ping has been sent, and its answer not read.
         self.unread: Literal["message", "pipeline"] | None = None
+        self._answers: list[PGresult] = []
         #: When the server was last known to be there.
         self.heard_at = Clock.now()
 
@@ -109,29 +111,26 @@ class Session:
         return not self.pgconn.is_busy()
 
     def settle(self, deadline: float) -> None:
-        """Read the answer to the last reset, and raise if it failed."""
-        pgconn = self.pgconn
-        results: list[PGresult] = []
+        """Read the answer to the last reset or ping, and raise if it failed. Can go on after `NoAnswer`."""
+        pgconn, results = self.pgconn, self._answers
         pgconn.consume_input()
         if self.unread == "pipeline":
             wire.drive(pgconn, wire.answers_to_sync(pgconn, results), deadline)
             pgconn.exit_pipeline_mode()
         else:
             wire.drive(pgconn, wire.answers(pgconn, results), deadline)
-        self.unread = None
-        if error := wire.first_error(pgconn, results):
-            raise error
+        self.unread, self._answers = None, []
+        wire.raise_first_error(pgconn, results)
         if pgconn.transaction_status != wire.IDLE:
             raise psycopg.ProgrammingError("the session is still in a transaction")
-
-    def ping(self, deadline: float) -> None:
-        wire.execute(self.pgconn, b"", deadline)
-        self.heard_at = Clock.now()
+        if any(result.ntuples and result.get_value(0, 0) != b"0" for result in results):
+            self.statements.forget()  # the session has had temporary tables: see `Reset.quick`
 
     def apply(self, settings: Mapping[str, str], deadline: float) -> None:
         """Set `settings` for the coming loan. If one is refused, none is set."""
         wire.execute(self.pgconn, apply_sql(settings), deadline)
         self.used = self.altered = True
+        self.statements.enter_scope(settings)
 
     @property
     def is_lost(self) -> bool:

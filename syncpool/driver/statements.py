@@ -3,29 +3,54 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from psycopg._preparing import Prepare, PrepareManager
 from psycopg._queries import PostgresQuery
+from psycopg.pq.abc import PGconn
 
 _DEALLOCATES = re.compile(rb"\s*(?:discard\s+all|deallocate\s+(?:prepare\s+)?all)\b", re.I).match
+_SETS = re.compile(rb"\s*(?:(?:re)?set\b|select\s+(?:pg_catalog\.)?set_config\b)", re.I).match
+#: Settings that decide which table a name means. The server doesn't report changes to all of them.
+_NAMING = re.compile(rb"\b(?:search_path|schema|role|session.authorization)\b", re.I).search
 
 
 class Statements(PrepareManager):
+    pgconn: PGconn
     #: The SQL most recently sent through a cursor on this loan.
     last = b""
     #: While `configure` runs: every statement and parameter that it sends.
     transcript: list[bytes] | None = None
     #: The server holds statements that the cache has forgotten.
     orphans = False
+    #: Stands for what this loan has done to the meaning of names.
+    scope: object = None
 
-    def get(self, query: PostgresQuery, prepare: bool | None = None) -> tuple[Prepare, bytes]:
-        self.last = query.query
+    def key(self, query: PostgresQuery) -> Any:  # type: ignore[override]
+        """The server fixes parameter types and literals when it prepares a statement.
+
+        So one that was prepared for another tenant's schema, or in another time zone, must not be reused.
+        """
+        status = self.pgconn.parameter_status
+        dates = status(b"TimeZone"), status(b"DateStyle"), status(b"IntervalStyle")
+        return query.query, query.types, self.scope, dates
+
+    def maybe_add_to_cache(self, query: PostgresQuery, prep: Prepare, name: bytes) -> Any:
+        """Every class of cursor calls this, once it has sent a statement and before it waits."""
+        sql = self.last = query.query
         if self.transcript is not None:
-            self.transcript += [query.query, *(bytes(param) for param in query.params or () if param)]
-        if _DEALLOCATES(query.query):  # psycopg notices these by itself only from 3.3.11
+            self.transcript += _words(query)
+        if _DEALLOCATES(sql):  # psycopg notices these by itself only from 3.3.11
             self.forget()
-            prepare = False
-        return PrepareManager.get(self, query, prepare)
+            return None
+        key = PrepareManager.maybe_add_to_cache(self, query, prep, name)
+        if _SETS(sql) and _NAMING(words := b" ".join(_words(query))):
+            self.scope = hash((self.scope, words))
+        return key
+
+    def enter_scope(self, settings: Mapping[str, str]) -> None:
+        self.scope = tuple(item for item in settings.items() if _NAMING(item[0].encode())) or None
 
     def forget(self) -> None:
         """Use no statement prepared so far. Names are never reused, so the server can drop them later."""
@@ -42,3 +67,7 @@ class Statements(PrepareManager):
         self.forget()
         self.orphans = False
         return b"deallocate all;"
+
+
+def _words(query: PostgresQuery) -> list[bytes]:
+    return [query.query, *(bytes(param) for param in query.params or () if param)]

@@ -97,10 +97,12 @@ def check_conninfo(conninfo: object) -> str:
     except (psycopg.ProgrammingError, UnicodeError) as error:
         problem = _without_quotations(error)
     else:
-        host, port, dbname = (str(params.get(key, "")) for key in ("host", "port", "dbname"))
+        host, port = (str(params.get(key, "")) for key in ("host", "port"))
         if not re.fullmatch(r"[\d, ]*", port):
             problem = "the port is not a number."
-        elif is_url and (re.search("[^,]@", host) or ("@" in dbname and port and "user" not in params)):
+        elif any(re.match(r"(ssl)?password\s*=", str(params[key])) for key in params.keys() - {"password"}):
+            problem = "the key before the password has no value."
+        elif is_url and (re.search("[^,]@", host) or re.match(r"\w+://[^/?]*/[^?]*@", conninfo)):
             problem = "it has a stray '@'."
         else:
             return conninfo

@@ -54,13 +54,12 @@ def drive(pgconn: PGconn, gen: PQGen[_Value], deadline: float) -> _Value:
 
 
 def answers(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
-    """Read the answer to one message. The first result is kept even if the link drops before the last."""
+    """Read the answer to one message. What has come is kept, even if the link drops before the end."""
     if pgconn.flush():
         yield from generators.send(pgconn)
-    first = yield from generators.fetch(pgconn)
-    if first is not None:
-        results.append(first)
-        results += yield from generators.fetch_many(pgconn)
+    # `fetch` is only needed where `get_result` would block.
+    while result := (yield from generators.fetch(pgconn)) if pgconn.is_busy() else pgconn.get_result():
+        results.append(result)
 
 
 def answers_to_sync(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
@@ -87,13 +86,19 @@ def first_error(pgconn: PGconn, results: list[PGresult]) -> psycopg.Error | None
     return None
 
 
+def raise_first_error(pgconn: PGconn, results: list[PGresult]) -> None:
+    # With the error in a variable, its traceback would keep the callers' frames, and a lease, in a cycle.
+    for result in results:
+        if result.status == FATAL_ERROR:
+            raise error_from_result(result, encoding=pgconn._encoding)
+
+
 def execute(pgconn: PGconn, sql: bytes, deadline: float) -> PGresult:
     """Run one message of SQL, and give its last result."""
     results: list[PGresult] = []
     pgconn.send_query(sql)
     drive(pgconn, answers(pgconn, results), deadline)
-    if error := first_error(pgconn, results):
-        raise error
+    raise_first_error(pgconn, results)
     return results[-1]
 
 

@@ -1,0 +1,110 @@
+import gc
+import os
+import threading
+
+import pytest
+from freezegun import freeze_time
+from hypothesis import settings
+
+import syncpool
+from syncpool.clock import Clock
+from testbed import Relay, new_server
+
+from .helpers import backends, until
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and "Docker" not in str(report.longrepr):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def server():
+    with new_server() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(request):
+    """Fail a test that leaves one of the pool's threads, or a session on the server."""
+    server = request.getfixturevalue("server") if "server" in request.fixturenames else None
+    yield
+
+    def leftovers():
+        threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("syncpool")]
+        return threads + sorted(backends(server) if server else ())
+
+    def clean():
+        if leftovers():
+            gc.collect()
+        return not leftovers()
+
+    try:
+        until(clean)
+    except AssertionError:
+        pytest.fail(f"left behind: {leftovers()}")
+
+
+@pytest.fixture(params=[syncpool.ConnectionPool], ids=lambda cls: cls.__name__)
+def pool_class(request):
+    return request.param
+
+
+@pytest.fixture
+def make_pool(server, pool_class):
+    pools = []
+
+    def make(conninfo=None, **options):
+        pools.append(pool_class(server.conninfo() if conninfo is None else conninfo, **options))
+        return pools[-1]
+
+    yield make
+    for pool in pools:
+        pool.close(0)
+
+
+@pytest.fixture
+def pool(make_pool):
+    """One connection, so that each borrower follows the last on the same session."""
+    return make_pool(min_size=1, open=True)
+
+
+@pytest.fixture
+def relay(server):
+    with Relay((server.host, server.port)) as relay:
+        relay.conninfo = server.conninfo(port=relay.port)
+        yield relay
+
+
+@pytest.fixture
+def table(server):
+    """An empty table `t`. A row that breaks its `later` constraint fails only at the commit."""
+    server.sql("drop table if exists t")
+    server.sql("create table t (id int primary key, later int unique deferrable initially deferred)")
+
+
+@pytest.fixture
+def role(server):
+    """A role `visitor`, with no privileges, whose password is `sesame`."""
+    if not server.sql("select 1 from pg_roles where rolname = 'visitor'"):
+        server.sql("create role visitor")
+    server.sql("alter role visitor login password 'sesame'")
+    return "visitor"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """freezegun's clock, standing still at the present, as the pool's. It has `tick(seconds)`."""
+    start = Clock.now()
+    with freeze_time("2030-01-01", ignore=["_pytest", "tests", "threading", "queue"]) as frozen:
+        origin = frozen()
+        monkeypatch.setattr(Clock, "now", lambda: start + (frozen() - origin).total_seconds())
+        frozen.sweep = lambda pool: pool._current.reaper.sweep()
+        yield frozen
+        monkeypatch.undo()

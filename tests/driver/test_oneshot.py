@@ -1,0 +1,65 @@
+"""`query()`."""
+
+import psycopg
+import pytest
+from psycopg import sql
+from psycopg.rows import dict_row
+
+from ..helpers import assert_whole, closes, ids
+
+pytestmark = pytest.mark.usefixtures("table")
+
+
+def test_query_commits_and_gives_rows_or_an_empty_list(pool, server):
+    assert pool.query("insert into t values (%s)", [1]) == []
+    assert pool.query("insert into t values (%(id)s) returning id", {"id": 2}) == [(2,)]
+    assert pool.query(sql.SQL("select {} from t where false").format(sql.Identifier("id"))) == []
+    assert pool.query("") == []
+    assert pool.query("vacuum t") == []
+    assert ids(server) == [1, 2]
+
+
+@pytest.mark.parametrize("factory", [psycopg.Cursor, psycopg.ClientCursor])
+def test_query_uses_the_pools_factories(make_pool, factory):
+    pool = make_pool(kwargs={"row_factory": dict_row, "cursor_factory": factory})
+    for _ in range(8):
+        assert pool.query("select %s::int as n", [1]) == [{"n": 1}]
+
+
+@pytest.mark.parametrize(
+    ("query", "params", "error"),
+    [
+        ("select 1 / 0", None, psycopg.errors.DivisionByZero),
+        ("insert into t values (1, 1), (2, 1) returning id", None, psycopg.errors.UniqueViolation),
+        ("insert into t values (1); select 2", None, psycopg.errors.SyntaxError),
+        ("select $1::int", None, psycopg.errors.ProtocolViolation),
+        ("select %s", [], psycopg.ProgrammingError),
+        ("select %s", [object()], psycopg.ProgrammingError),
+        ("select %s", 1, TypeError),
+    ],
+)
+def test_failed_query_raises_and_keeps_the_connection(pool, server, query, params, error):
+    for _ in range(8):
+        with pytest.raises(error):
+            pool.query(query, params)
+    assert_whole(pool)
+    assert (ids(server), closes(pool)) == ([], {})
+
+
+@pytest.mark.parametrize("query", ["begin", "copy t from stdin", "copy t to stdout"])
+def test_statement_that_needs_a_connection_is_refused(pool, query):
+    with pytest.raises(psycopg.ProgrammingError, match="connection"):
+        pool.query(query)
+    assert_whole(pool)
+
+
+def test_query_keeps_the_transaction_mode_that_configure_chose(make_pool):
+    pool = make_pool(configure=lambda conn: conn.set_read_only(True))
+    with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
+        pool.query("insert into t values (1)")
+
+
+def test_rows_that_cannot_be_loaded_do_not_pass_for_a_failed_commit(pool, server):
+    with pytest.raises(psycopg.DataError, match="was committed"):
+        pool.query("insert into t values (1) returning 'infinity'::timestamp")
+    assert ids(server) == [1]

@@ -1,0 +1,82 @@
+"""A server that vanishes ends its loans in bounded time. One that is only slow doesn't."""
+
+import os
+import socket
+import time
+
+import psycopg
+import pytest
+
+from syncpool import ConnectionPool
+from testbed.namespace import isolated
+
+from ..helpers import backends, in_thread, one, until
+
+HASTY = {"keepalives_idle": 1, "keepalives_interval": 1, "keepalives_count": 1}
+
+
+def tcp_options(pool):
+    with pool.connection() as conn, socket.socket(fileno=os.dup(conn.fileno())) as sock:
+        names = (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT, socket.TCP_USER_TIMEOUT)
+        on = sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        return on and [sock.getsockopt(socket.IPPROTO_TCP, name) for name in names]
+
+
+def test_keepalives_are_on_and_the_users_values_win(make_pool, server):
+    assert tcp_options(make_pool()) == [10, 2, 5, 0]
+    custom = make_pool(server.conninfo(keepalives_idle=77), kwargs={"tcp_user_timeout": 9000})
+    assert tcp_options(custom) == [77, 2, 5, 9000]
+    assert not tcp_options(make_pool(server.conninfo(keepalives=0)))
+
+
+def lose_the_server(namespace):
+    """One borrower is waiting for an answer when the packets stop, and the other sends afterwards."""
+    [address] = namespace.addresses
+    with ConnectionPool(namespace.conninfo(address), min_size=3) as pool:
+        waiting, sending = pool.getconn(leak_threshold=None), pool.getconn(leak_threshold=None)
+        borrowers = [in_thread(one, waiting, "select pg_sleep(15)")]
+        until(lambda: pool.query("select 1 from pg_stat_activity where wait_event = 'PgSleep'"))
+        time.sleep(0.5)  # so that the query has been acknowledged
+        namespace.drop_packets(address)
+        borrowers.append(in_thread(one, sending, "select 1"))
+        errors = []
+        for borrower in borrowers:
+            with pytest.raises(psycopg.OperationalError) as caught:
+                borrower(90)
+            errors.append(str(caught.value))
+        return errors
+
+
+def test_borrowers_get_errors_when_packets_are_dropped(server):
+    waiting, sending = isolated(lose_the_server, [server])
+    assert "timed out" in waiting
+    assert "stopped acknowledging" in sending
+
+
+def copy_rows(cursor, rows):
+    with cursor.copy("copy wide from stdin") as copy:
+        for row in rows:
+            copy.write_row(row)
+
+
+def insert_rows(cursor, rows):
+    cursor.executemany("insert into wide values (%s, %s)", rows)
+
+
+@pytest.mark.parametrize("load", [copy_rows, insert_rows])
+def test_bulk_load_that_stalls_behind_a_lock_survives(make_pool, server, load):
+    server.sql("drop table if exists wide; create table wide (id int primary key, body text)")
+    pool = make_pool(kwargs=HASTY)
+
+    def work():
+        with pool.connection() as conn:
+            load(conn.cursor(), [(number, "x" * 20_000) for number in range(2000)])
+
+    with psycopg.connect(server.conninfo()) as blocker:
+        blocker.execute("insert into wide values (1)")
+        worker = in_thread(work)
+        until(lambda: backends(server, "wait_event_type = 'Lock'"))
+        time.sleep(7)  # several times what these keepalives allow a silent server
+        blocker.rollback()
+    worker()
+    assert server.sql("select count(*) from wide") == [(2000,)]

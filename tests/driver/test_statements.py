@@ -1,0 +1,128 @@
+"""Prepared statements outlive loans, and heal when they go stale."""
+
+from contextlib import suppress
+
+import psycopg
+import pytest
+
+from ..helpers import closes
+
+pytestmark = pytest.mark.usefixtures("table")
+
+
+def in_block(pool, sql):
+    with pool.connection() as conn:
+        return conn.execute(sql).fetchall()
+
+
+def in_autocommit(pool, sql):
+    with pool.connection() as conn:
+        conn.autocommit = True
+        return conn.execute(sql).fetchall()
+
+
+def by_query(pool, sql):
+    return pool.query(sql)
+
+
+WAYS = [in_block, in_autocommit, by_query]
+
+
+def prepared(pool):
+    with pool.connection() as conn:
+        cursor = conn.execute("select statement from pg_prepared_statements", prepare=False)
+        return [statement for (statement,) in cursor]
+
+
+@pytest.mark.parametrize("run", WAYS)
+def test_migration_costs_at_most_one_error_per_connection(pool, server, run):
+    queries = ["select * from t", "select * from t where true"]
+    for sql in queries * 8:
+        run(pool, sql)
+    assert sorted(prepared(pool)) == queries
+    server.sql("alter table t add extra int")
+    with pytest.raises(psycopg.errors.FeatureNotSupported):
+        run(pool, queries[0])
+    for sql in queries * 8:
+        assert run(pool, sql) == []
+    assert sorted(prepared(pool)) == queries
+    assert closes(pool) == {}
+
+
+@pytest.mark.parametrize("run", WAYS)
+@pytest.mark.parametrize("wipe", ["discard all", "deallocate all"])
+def test_borrower_who_drops_statements_does_not_break_the_next(pool, run, wipe):
+    for _ in range(8):
+        for _ in range(8):
+            assert run(pool, "select 1") == [(1,)]
+        with pool.connection() as conn:
+            conn.autocommit = True
+            conn.execute(wipe)
+
+
+@pytest.mark.parametrize("run", WAYS)
+def test_discard_mode_keeps_the_cache_true(make_pool, run):
+    pool = make_pool(min_size=1, reset_session="discard", kwargs={"prepare_threshold": 0})
+    assert [run(pool, "select 1") for _ in range(3)] == [[(1,)]] * 3
+
+
+def test_statement_prepared_on_a_table_that_was_rolled_back_is_forgotten(make_pool):
+    pool = make_pool(min_size=1, kwargs={"prepare_threshold": 0})
+    for column in ("int", "text"):
+        with suppress(ZeroDivisionError), pool.connection() as conn:
+            conn.execute(f"create table brief (a {column})")
+            assert conn.execute("select * from brief").fetchall() == []
+            raise ZeroDivisionError
+
+
+def test_statement_on_one_borrowers_temporary_table_does_not_fail_the_next(make_pool):
+    pool = make_pool(min_size=1, kwargs={"prepare_threshold": 0})
+    for column in ("int", "text", "date"):
+        with pool.connection() as conn:
+            conn.execute(f"create temp table brief (a {column})")
+            assert conn.execute("select * from brief").fetchall() == []
+
+
+@pytest.mark.parametrize("run", WAYS)
+def test_statements_do_not_pile_up_on_the_server(make_pool, run):
+    def configure(conn):
+        conn.prepare_threshold, conn.prepared_max = 0, 5
+
+    pool = make_pool(min_size=1, configure=configure)
+    for number in range(40):
+        assert run(pool, f"select {number}") == [(number,)]
+    assert len(prepared(pool)) <= 6
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_parameter_types_of_one_borrowers_temporary_table_do_not_reach_the_next(make_pool, autocommit):
+    pool = make_pool(min_size=1, kwargs={"autocommit": autocommit})
+    for column, stored in (("int", 7), ("text", "007")):
+        with pool.connection() as conn:
+            conn.execute(f"create temp table stage (a {column})")
+            conn.cursor().executemany("insert into stage values (%s)", [["007"]])
+            assert conn.execute("select a from stage").fetchall() == [(stored,)]
+
+
+@pytest.mark.parametrize("how", ["settings", "set", "set_config"])
+def test_statement_prepared_for_one_schema_is_not_used_for_another(pool, server, how):
+    tenants = {"int": 7, "text": "007"}
+    for kind in tenants:
+        server.sql(f"drop schema if exists of_{kind} cascade")
+        server.sql(f"create schema of_{kind} create table item (a {kind})")
+    for kind, stored in [*tenants.items()] * 2:
+        with pool.connection(settings={"search_path": f"of_{kind}"} if how == "settings" else None) as conn:
+            if how == "set":
+                conn.execute(f"SET LOCAL search_path TO of_{kind}")
+            elif how == "set_config":
+                conn.execute("select set_config(%s, %s, true)", ["search_path", f"of_{kind}"])
+            cursor = conn.execute("insert into item values (%s) returning a", ["007"], prepare=True)
+            assert cursor.fetchall() == [(stored,)]
+    assert len(prepared(pool)) == 2
+
+
+def test_literal_read_in_one_time_zone_is_not_reused_in_another(make_pool):
+    pool = make_pool(min_size=1, settings={"TimeZone": "UTC"}, kwargs={"prepare_threshold": 0})
+    sql = "select extract(epoch from '1970-01-01 00:00'::timestamptz)::int"
+    assert pool.query(sql, settings={"TimeZone": "Asia/Tokyo"}) == [(-9 * 3600,)]
+    assert pool.query(sql) == [(0,)]

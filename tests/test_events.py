@@ -1,0 +1,108 @@
+"""Events, metrics and logs."""
+
+import dataclasses
+import logging
+
+import pytest
+
+from syncpool import CloseReason, EventKind, PoolTimeout
+
+from .helpers import assert_whole, in_thread, stopped, until
+
+
+def test_listener_hears_each_kind_of_event(make_pool, server):
+    pool = make_pool(min_size=0, max_size=1, name="shop")
+    events = []
+    pool.add_listener(events.append)
+
+    def heard(kind):
+        return until(lambda: [event for event in events if event.kind == kind])[0]
+
+    with pool.connection(label="report", leak_threshold=0.01):
+        assert "possible leak" in heard("leak").message
+        with pytest.raises(PoolTimeout) as caught:
+            pool.getconn(timeout=0)
+    pool.drain()
+    with stopped(server), pytest.raises(PoolTimeout):
+        pool.getconn(timeout=0.1)
+    assert "refused" in str(heard("error").error)
+    assert [event.kind for event in events[:6]] == [
+        "connect",
+        "checkout",
+        "leak",
+        "timeout",
+        "return",
+        "close",
+    ]
+    assert {event.kind for event in events} == set(EventKind)
+    assert {event.pool for event in events} == {"shop"}
+    assert heard("timeout").error is caught.value
+    assert heard("close").reason is CloseReason.DRAINED
+    assert (heard("return").label, heard("return").duration > 0.01) == ("report", True)
+
+
+def test_failing_listener_harms_nothing(make_pool, caplog):
+    pool = make_pool(max_size=2)
+    events = []
+    pool.add_listener(lambda event: 1 / 0)
+    pool.add_listener(events.append)
+    assert_whole(pool)
+    assert "a listener failed" in caplog.text
+    pool.remove_listener(events.append)
+    pool.query("select 1")
+    assert [event.kind for event in events].count("checkout") == 2
+
+
+def test_listener_may_use_the_pool_from_another_thread(make_pool):
+    pool = make_pool()
+    seen = []
+    pool.add_listener(lambda event: seen.append(in_thread(pool.metrics)(10).total))
+    pool.query("select 1")
+    pool.close()
+    assert seen == [1, 1, 1, 0]
+
+
+def test_metrics_give_the_state_and_the_times(make_pool, clock):
+    pool = make_pool(min_size=2, open=True, leak_threshold=None, timeout=60)
+    with pool.connection(), pool.connection():
+        waiter = in_thread(pool.query, "select 1")
+        until(lambda: pool.metrics().waiting)
+        clock.tick(3)
+        busy = pool.metrics()
+    waiter()
+    calm = pool.metrics()
+    assert (busy.total, busy.idle, busy.in_use, busy.waiting, busy.checkouts) == (2, 0, 2, 1, 2)
+    assert (calm.total, calm.idle, calm.in_use, calm.waiting, calm.checkouts) == (2, 2, 0, 0, 3)
+    assert (calm.queued, calm.connects) == (1, 2)
+    assert (calm.wait_time.count, calm.wait_time.max, calm.wait_time.mean) == pytest.approx((3, 3, 1))
+    assert (calm.checkout_duration.count, calm.checkout_duration.total) == pytest.approx((3, 6))
+    assert (calm.connection_age.count, calm.connection_age.max) == pytest.approx((2, 3))
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        calm.total = 0
+
+
+def test_stats_have_psycopg_pools_names(pool):
+    pool.query("select 1")
+    assert pool.get_stats().items() >= {"pool_size": 1, "requests_num": 1, "connections_num": 1}.items()
+    assert pool.pop_stats()["requests_num"] == 1
+    assert pool.get_stats().items() >= {"pool_available": 1, "requests_num": 0}.items()
+    assert pool.metrics().checkouts == 1
+
+
+def test_healthy_pool_logs_nothing_above_debug(make_pool, caplog):
+    caplog.set_level(logging.INFO)
+    with make_pool(max_size=3) as pool:
+        assert_whole(pool)
+        pool.drain()
+        pool.query("select 1")
+    assert caplog.records == []
+
+
+def test_outage_is_two_warnings(make_pool, server, caplog):
+    pool = make_pool()
+    with stopped(server):
+        pool.open()
+        until(lambda: pool.metrics().connect_errors >= 4)
+    until(lambda: len(caplog.messages) == 2)
+    assert "can't connect" in caplog.messages[0]
+    assert "connected again" in caplog.messages[1]
