@@ -22,6 +22,8 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
+from .locks import new_lock
+
 Resource = TypeVar("Resource")
 
 
@@ -83,7 +85,7 @@ class Attempt:
 
 class Inventory(Generic[Resource]):
     def __init__(self, min_size: int, max_size: int) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         # The lock guards all that follows.
         self.min_size = min_size
         self.max_size = max_size
