@@ -102,7 +102,8 @@ def role(server):
 def clock(monkeypatch):
     """freezegun's clock, standing still at the present, as the pool's. It has `tick(seconds)`."""
     start = Clock.now()
-    with freeze_time("2030-01-01", ignore=["_pytest", "tests", "threading", "queue"]) as frozen:
+    # psycopg 3.2 keeps its connect deadline in 32 bits, which is too coarse for freezegun's large times.
+    with freeze_time("2030-01-01", ignore=["_pytest", "tests", "threading", "queue", "psycopg"]) as frozen:
         origin = frozen()
         monkeypatch.setattr(Clock, "now", lambda: start + (frozen() - origin).total_seconds())
         frozen.sweep = lambda pool: pool._current.reaper.sweep()

@@ -163,8 +163,7 @@ def _reset_tail(session: Session, options: Options) -> bytes:
 def _after_reset(session: Session, last: PGresult) -> None:
     session.used = False
     session.heard_at = Clock.now()
-    if last.get_value(0, 0) != b"0":
-        session.statements.forget()  # the next borrower's temporary tables may differ under the same names
+    if session.note_reset(last):
         session.send_unread(DROP_TEMP)
 
 
@@ -174,6 +173,7 @@ def _reset(session: Session, options: Options) -> None:
     if options.reset_session == "discard":
         deadline = _deadline(options)
         wire.execute(session.pgconn, b"discard all", deadline)
+        session.drop_notifications()
         session.statements.forget()
         session.statements.orphans = False
         if session.reset.restore:

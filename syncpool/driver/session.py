@@ -18,6 +18,7 @@ from .. import process
 from ..clock import Clock
 from ..errors import one_line
 from ..events import CloseReason
+from ..locks import new_lock
 from . import wire
 from .reset import Reset, apply_sql
 from .sockets import Socket
@@ -45,7 +46,7 @@ class Session:
         conn._prepared = self.statements
         self._silence_limit = silence_limit
         # Keeps `cut` in one thread from reading a pgconn that `close` in another is freeing.
-        self._closing = threading.RLock()
+        self._closing = new_lock()
 
         # Set once the session is configured.
         self.template: dict[str, Any] = {}
@@ -110,7 +111,7 @@ class Session:
         self.pgconn.consume_input()
         return not self.pgconn.is_busy()
 
-    def settle(self, deadline: float) -> None:
+    def settle(self, deadline: float) -> list[PGresult]:
         """Read the answer to the last reset or ping, and raise if it failed. Can go on after `NoAnswer`."""
         pgconn, results = self.pgconn, self._answers
         pgconn.consume_input()
@@ -123,8 +124,23 @@ class Session:
         wire.raise_first_error(pgconn, results)
         if pgconn.transaction_status != wire.IDLE:
             raise psycopg.ProgrammingError("the session is still in a transaction")
-        if any(result.ntuples and result.get_value(0, 0) != b"0" for result in results):
-            self.statements.forget()  # the session has had temporary tables: see `Reset.quick`
+        for result in results:
+            if result.ntuples and result.fname(0) == b"pg_my_temp_schema":
+                self.note_reset(result)
+        return results
+
+    def note_reset(self, result: PGresult) -> bool:
+        """Take in the result of the reset's SELECT. True if the session has had temporary tables."""
+        self.drop_notifications()
+        if result.get_value(0, 0) == b"0":
+            return False
+        self.statements.forget()  # the next borrower's temporary tables may differ under the same names
+        return True
+
+    def drop_notifications(self) -> None:
+        """libpq queues those that arrived before the UNLISTEN, and would give them to the next borrower."""
+        while self.pgconn.notifies():
+            pass
 
     def apply(self, settings: Mapping[str, str], deadline: float) -> None:
         """Set `settings` for the coming loan. If one is refused, none is set."""

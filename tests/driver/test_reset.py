@@ -1,6 +1,8 @@
 """A borrower sees nothing that an earlier one left, and does see the baseline."""
 
 import enum
+import select
+import time
 import uuid
 from contextlib import suppress
 
@@ -13,7 +15,7 @@ from psycopg.types.string import TextLoader
 
 from syncpool import ConnectionRejected
 
-from ..helpers import assert_whole, closes, one, pid_of, until
+from ..helpers import PATIENCE, assert_whole, closes, one, pid_of, until
 
 STATE = """
 select pg_backend_pid(), current_user, session_user, current_setting('search_path'),
@@ -147,14 +149,18 @@ def test_python_state_dies_with_the_loan_and_what_configure_set_stays(make_pool)
     assert (configured, stray) == (["hello"], [])
 
 
-def test_queued_notification_does_not_reach_the_next_borrower(pool, server):
+@pytest.mark.parametrize("mode", [True, "discard"])
+def test_queued_notification_does_not_reach_the_next_borrower(make_pool, server, mode):
+    pool = make_pool(min_size=1, reset_session=mode)
     for later in (False, True):
         with pool.connection() as conn:
             conn.execute("listen news")
             conn.commit()
             server.sql("notify news, 'secret'")
+            select.select([conn], [], [], PATIENCE)
             if not later:
                 conn.execute("select 1")
+        time.sleep(0.05)  # so that the notification and the reset's answer are read in one go
         with pool.connection() as conn:
             conn.execute("select 1")
             assert list(conn.notifies(timeout=0.05)) == []
