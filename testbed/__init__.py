@@ -1,7 +1,8 @@
 """Real servers and faulty links for the tests, the benchmarks and the demo. Not part of the package."""
 
-from .provision import new_server
+from .pair import Pair
+from .provision import new_local_server, new_server
 from .relay import Relay
 from .server import LocalServer, Server
 
-__all__ = ["LocalServer", "Relay", "Server", "new_server"]
+__all__ = ["LocalServer", "Pair", "Relay", "Server", "new_local_server", "new_server"]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from .programs import Unavailable, install, postgres_dir, say
@@ -16,20 +17,37 @@ if TYPE_CHECKING:
 
 def new_server() -> Server:
     """Start a server from local programs, else in Docker, else from programs installed for the purpose."""
-    server = _local() or _in_docker()
-    if server is None:
-        install("postgresql")
-        server = _local()
-    if server is None:
-        raise Unavailable(
-            "PostgreSQL is installed, but initdb wasn't found: set TESTBED_PG_BIN to its folder"
-        )
-    try:
+    server = _local() or _in_docker() or _installed()
+    with _destroyed_on_failure(server):
         server.create()
+    return server
+
+
+def new_local_server(standby_of: LocalServer | None = None) -> LocalServer:
+    """Start a server that can take part in replication, which the container can't."""
+    server = _local() or _installed()
+    with _destroyed_on_failure(server):
+        if standby_of:
+            server.follow(standby_of)
+        else:
+            server.create()
+    return server
+
+
+@contextmanager
+def _destroyed_on_failure(server: Server) -> Iterator[None]:
+    try:
+        yield
     except BaseException:
         server.destroy()
         raise
-    return server
+
+
+def _installed() -> LocalServer:
+    install("postgresql")
+    if server := _local():
+        return server
+    raise Unavailable("PostgreSQL is installed, but initdb wasn't found: set TESTBED_PG_BIN to its folder")
 
 
 def _local() -> LocalServer | None:

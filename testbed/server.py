@@ -14,6 +14,7 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import make_conninfo
+from psycopg.sql import SQL, Identifier
 
 SETTINGS = {
     "fsync": "off",
@@ -21,6 +22,8 @@ SETTINGS = {
     "max_prepared_transactions": "10",
     "shared_buffers": "32MB",
     "lc_messages": "C",
+    "wal_keep_size": "64MB",
+    "wal_retrieve_retry_interval": "100ms",
 }
 
 
@@ -103,9 +106,36 @@ class LocalServer(Server):
         password_file.write_text(self.password)
         password_file.chmod(0o644)  # the directory is private
         login = ["-U", "postgres", "-A", "scram-sha-256", f"--pwfile={password_file}"]
-        self.run("initdb", "-D", self.data, "--no-sync", "-E", "UTF8", "--locale=C", *login)
+        self.run(
+            "initdb", "-D", self.data, "--no-sync", "--wal-segsize=1", "-E", "UTF8", "--locale=C", *login
+        )
         self.configure(**SETTINGS, listen_addresses=self.host, port=self.port, unix_socket_directories="")
         self.start()
+
+    def follow(self, primary: LocalServer) -> None:
+        """Start as a streaming standby of `primary`, from a new copy of its data."""
+        self.password = primary.password
+        shutil.rmtree(self.data, ignore_errors=True)
+        quickly = ["--checkpoint=fast", "--no-sync", "--no-manifest"]
+        self.run("pg_basebackup", "-D", self.data, "-d", primary.conninfo(), *quickly)
+        self.configure(port=self.port)
+        self.rejoin(primary)
+
+    def rejoin(self, primary: LocalServer) -> None:
+        """Become a standby of the server that took over, with no copy. This one was shut down cleanly."""
+        source = primary.conninfo()
+        (self.data / "postgresql.auto.conf").write_text(f"primary_conninfo = '{source}'\n")
+        (self.data / "standby.signal").touch()
+        self.start()
+
+    def promote(self) -> None:
+        self.sql("select pg_promote()")
+
+    def alter(self, **settings: str) -> None:
+        """Change settings of the running server."""
+        for name, value in settings.items():
+            self.sql(SQL("alter system set {} = {}").format(Identifier(name), value))
+        self.sql("select pg_reload_conf()")
 
     def configure(self, **settings: object) -> None:
         with open(self.data / "postgresql.conf", "a") as file:
