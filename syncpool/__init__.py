@@ -2,6 +2,7 @@
 
 from .errors import CommitOutcomeUnknown, ConnectionRejected, PoolClosed, PoolTimeout, TooManyRequests
 from .events import CloseReason, Event, EventKind
+from .failover import FailoverPool
 from .metrics import Metrics, Timing
 from .pool import ConnectionPool
 
@@ -14,6 +15,7 @@ __all__ = [
     "ConnectionRejected",
     "Event",
     "EventKind",
+    "FailoverPool",
     "Metrics",
     "PoolClosed",
     "PoolTimeout",

@@ -55,10 +55,12 @@ class Block:
             if slot is not None and now < slot.expires and not terms[1]:
                 session = slot.resource
                 heard_at = session.heard_at
+                connector = lender.connector
                 if (
                     session.unread
                     or heard_at + lender.trust_for <= now
-                    or heard_at <= lender.connector.suspect_before
+                    or heard_at <= connector.suspect_before
+                    or now >= connector.check_due
                 ):
                     session = None
                 else:

@@ -31,7 +31,11 @@ class Connector:
         self.tally = Tally(self.inventory)
         #: A connection not heard from since then is pinged before it is lent.
         self.suspect_before = float("-inf")
+        #: From then on a checkout calls `catch_up`, and has its connection probed.
+        self.check_due = float("inf")
         self.stopping = threading.Event()
+        #: Ends the pause of the connects that are waiting for their turn.
+        self._go = threading.Event()
         self._on_long_outage = on_long_outage
         # Guarded by the inventory's lock.
         self.outage = Outage()
@@ -111,6 +115,40 @@ class Connector:
                 and all(slot.resource.spoiled for slot in self.inventory.slots.copy())
             )
 
+    def catch_up(self, deadline: float) -> None:
+        """Make the checks that are overdue. A pool of one server has none."""
+
+    def probe(self, slot: Slot[Session], deadline: float) -> None:
+        """Make one round trip, and raise if the connection is unfit."""
+        slot.resource.send_unread(b"")
+        slot.resource.settle(deadline)
+
+    def suspect(self, reason: CloseReason | None) -> None:
+        """One connection has died, or with no `reason` been refused a write. The lock is held."""
+        self.suspect_before = Clock.now()
+        if reason:
+            self.outage.suspected()
+
+    def hurry(self) -> None:
+        """A server is known to be there, so no connect need wait for its turn."""
+        with self.inventory.lock:
+            self.outage.retry_at = float("-inf")
+            go, self._go = self._go, threading.Event()
+        go.set()
+        self.fill()
+
+    def stop(self) -> None:
+        self.stopping.set()
+        self._go.set()
+
+    def read_target(self) -> Target:
+        conninfo, kwargs = self.options.conninfo, self.options.kwargs
+        arguments = (conninfo() if callable(conninfo) else conninfo, kwargs() if callable(kwargs) else kwargs)
+        try:
+            return build_target(*arguments, self.options)
+        except (TypeError, ValueError) as error:
+            raise ConnectionRejected(str(error)) from None
+
     def threads(self) -> list[threading.Thread]:
         with self.inventory.lock:
             return list(self._threads.values())
@@ -121,9 +159,11 @@ class Connector:
             if not self.inventory.remove(claim, now):
                 return
             self.tally.closes[reason] += 1
-            if reason in (CloseReason.LOST, CloseReason.UNRESPONSIVE):
-                self.suspect_before = now
-                self.outage.suspected()
+            if (
+                reason in (CloseReason.LOST, CloseReason.UNRESPONSIVE)
+                and slot.generation == self.inventory.generation
+            ):
+                self.suspect(reason)
         self.fill()
         words = slot.resource.last_words
         level = logging.INFO if words else logging.DEBUG
@@ -136,8 +176,10 @@ class Connector:
             if attempt not in inventory.attempts:
                 return
             self._threads[attempt] = threading.current_thread()
+            go, starts = self._go, min(attempt.starts, self.outage.retry_at)
         try:
-            connected = not self.stopping.wait(attempt.starts - Clock.now()) and self._connect(attempt)
+            go.wait(0 if inventory.closed else max(0.0, starts - Clock.now()))
+            connected = not inventory.closed and self._connect(attempt)
             inventory.release(attempt)
             # With nobody waiting, the next try is left to the reaper. A chain of these threads would keep a
             # pool that has been dropped alive for as long as its server is down.
@@ -151,9 +193,9 @@ class Connector:
     def _connect(self, attempt: Attempt) -> bool:
         started = Clock.now()
         try:
-            target = self._target()
+            target = self.read_target()
             attempt.overdue = Clock.now() + target.patience
-            session = open_session(target, self.options)
+            session = self._open(attempt, target)
         except Exception as error:
             self._failed(attempt, error, started)
             return False
@@ -173,13 +215,8 @@ class Connector:
         self.put_back(claim, now)
         return True
 
-    def _target(self) -> Target:
-        conninfo, kwargs = self.options.conninfo, self.options.kwargs
-        arguments = (conninfo() if callable(conninfo) else conninfo, kwargs() if callable(kwargs) else kwargs)
-        try:
-            return build_target(*arguments, self.options)
-        except (TypeError, ValueError) as error:
-            raise ConnectionRejected(str(error)) from None
+    def _open(self, attempt: Attempt, target: Target) -> Session:
+        return open_session(target, self.options)
 
     def _failed(self, attempt: Attempt, error: Exception, started: float) -> None:
         now = Clock.now()

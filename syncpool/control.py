@@ -80,7 +80,7 @@ def shut_down(lender: Lender, grace: float) -> None:
     connector, inventory = lender.connector, lender.inventory
     deadline = Clock.now() + grace
     idle = inventory.close()
-    connector.stopping.set()
+    connector.stop()
     lender.reaper.alarms.put(None)
     connector.discard_all(idle, CloseReason.POOL_CLOSED)
 

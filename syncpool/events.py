@@ -24,6 +24,7 @@ class EventKind(_Name):
     ERROR = "error"
     LEAK = "leak"
     TIMEOUT = "timeout"
+    FAILOVER = "failover"
 
 
 class CloseReason(_Name):
@@ -55,6 +56,8 @@ class Event:
     reason: CloseReason | None = None
     error: BaseException | None = None
     message: str = ""
+    from_server: str | None = None
+    to_server: str | None = None
 
 
 Listener = Callable[[Event], object]

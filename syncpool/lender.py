@@ -42,11 +42,16 @@ class Lender:
         deadline = loan.asked + timeout
         setback = None
         setbacks = 0
+        if loan.asked >= connector.check_due:
+            connector.catch_up(deadline)
         while True:
             if loan.slot is None:
                 self._wait(loan, deadline, setback)
             slot = loan.slot
             assert slot is not None
+            if slot.generation != self.inventory.generation:
+                connector.put_back(loan, Clock.now())
+                continue
             # One that was passed straight on has just been looked at, and however short its lifetime, serves.
             if slot.idle_since <= loan.asked and Clock.now() >= slot.expires:
                 connector.discard(loan, CloseReason.LIFETIME)
@@ -99,7 +104,13 @@ class Lender:
             # A finalizer or a signal handler is returning it, and I/O under the lock would hold up everyone.
             loan.session.cut(CloseReason.INTERRUPTED, "it was returned by a finalizer")
             return None
-        return end_loan(loan.session, lease, commit, self.options, self._complain)
+        session = loan.session
+        failure = end_loan(session, lease, commit, self.options, self._complain)
+        if session.demoted:
+            session.demoted = False
+            with lock:
+                self.connector.suspect(None)
+        return failure
 
     def abort(self, lease: Lease, loan: Loan) -> None:
         """Give up a checkout or a return that an exception has stopped at some unknown point."""

@@ -7,7 +7,8 @@ from functools import cache
 
 
 def new_lock() -> threading.RLock:
-    lock: threading.RLock = _guarded(type(threading.RLock()))()  # looked up now: gevent replaces the class
+    base: type = type(threading.RLock())  # looked up now: gevent replaces the class
+    lock: threading.RLock = _guarded(base)()
     return lock
 
 

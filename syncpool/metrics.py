@@ -49,9 +49,10 @@ class Metrics:
     checkout_duration: Timing
     connect_time: Timing
     connection_age: Timing
+    failovers: int = 0
 
 
-_Counted = Literal["timeouts", "shed", "leaks", "connect_errors"]
+_Counted = Literal["timeouts", "shed", "leaks", "connect_errors", "failovers"]
 
 
 class Tally:
@@ -104,6 +105,7 @@ class Tally:
                 checkout_duration=Timing(inventory.loans, inventory.held_total, inventory.held_max),
                 connect_time=self._connects,
                 connection_age=_extended(Timing(), [max(0.0, now - s.born) for s in inventory.slots.copy()]),
+                failovers=self._counts["failovers"],
             )
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from inspect import iscoroutinefunction
+from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from uuid import UUID
 
@@ -125,6 +125,14 @@ def callback(name: str, value: _Callback) -> _Callback:
     return value
 
 
+def plain_function(name: str, value: _Callback) -> _Callback:
+    if value is None:
+        raise TypeError(f"{name} must be a function, not None")
+    if isgeneratorfunction(value):
+        raise TypeError(f"{name} is a generator, so calling it would run none of its code: use `return`")
+    return callback(name, value)
+
+
 def session_settings(value: object) -> dict[str, str]:
     """Give each setting as the text that the server is to get. No error quotes a value: it may be secret."""
     if value is None:
@@ -167,6 +175,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def unknown_option(name: str, known: Iterable[str], connect_arguments: Iterable[str]) -> TypeError:
     if name in _FOREIGN_NAMES:
         hint = f" Did you mean {_FOREIGN_NAMES[name]!r}?"
+    elif name in ("check_interval", "grace"):
+        hint = " It is an option of FailoverPool."
     elif name in connect_arguments:
         hint = f" It is an argument of connect(): pass kwargs={{{name!r}: ...}}."
     elif name == "search_path" or name.endswith(("statement_timeout", "lock_timeout", "session_timeout")):

@@ -19,7 +19,7 @@ import psycopg
 from psycopg.abc import Params, Query
 from psycopg.rows import TupleRow
 
-from . import control, diagnosis
+from . import control, diagnosis, retry
 from . import options as checked
 from .block import Block, roll_back_and_return
 from .clock import Clock
@@ -43,6 +43,7 @@ else:
 
     Conn = TypeVar("Conn")
 
+_Value = TypeVar("_Value")
 #: The default of a per-loan option where None has a meaning of its own.
 _POOL_DEFAULT: Any = object()
 _numbers = itertools.count(1)
@@ -80,7 +81,7 @@ class ConnectionPool(Generic[Conn]):
         **unknown: Any,
     ) -> None:
         for option in unknown:
-            known = inspect.signature(ConnectionPool).parameters
+            known = {*inspect.signature(ConnectionPool).parameters, *inspect.signature(type(self)).parameters}
             raise checked.unknown_option(option, known, target.CONNECT_ARGUMENTS)
         min_size, max_size = checked.sizes(min_size, max_size)
         ping_after = checked.seconds("ping_after", ping_after)
@@ -113,7 +114,7 @@ class ConnectionPool(Generic[Conn]):
             reconnect_failed=checked.callback("reconnect_failed", reconnect_failed),
             num_workers=sys.maxsize if num_workers is None else checked.count("num_workers", num_workers, 1),
         )
-        target.check_fixed_arguments(options)
+        self._check_target(target.check_fixed_arguments(options))
         self.close_returns = checked.flag("close_returns", close_returns)
         self._reporter = Reporter(
             f"pool-{next(_numbers)}" if name is None else checked.short_text("name", name)
@@ -230,6 +231,23 @@ class ConnectionPool(Generic[Conn]):
         with self._block(_getframe(1), timeout, settings, label, _POOL_DEFAULT) as lease:
             return run_query(lease, query, params, self._options)
 
+    def run(
+        self,
+        fn: Callable[[Conn], _Value],
+        attempts: int = 3,
+        *,
+        timeout: float | None = None,
+        settings: Settings | None = None,
+        label: str | None = None,
+        leak_threshold: float | None = _POOL_DEFAULT,
+    ) -> _Value:
+        """Give ``fn(conn)``, run in a transaction. It is tried again only where that is safe."""
+        block = self._block(_getframe(1), timeout, settings, label, leak_threshold)
+        attempts = checked.count("attempts", attempts, 1)
+        return retry.run(
+            block, checked.plain_function("fn", fn), attempts, self._reporter, self._leave_demoted_server
+        )
+
     def open(self, wait: bool = False, timeout: float = 30.0) -> None:
         """Start connecting now, in the background unless `wait` is set. Cheap to call again."""
         if self._state == "unopened":
@@ -279,9 +297,7 @@ class ConnectionPool(Generic[Conn]):
 
     def add_listener(self, listener: Listener) -> None:
         """Have `listener` called with each `Event`, on the thread where it happens."""
-        if listener is None:
-            raise TypeError("listener must be a function, not None")
-        self._reporter.listeners.append(checked.callback("listener", listener))
+        self._reporter.listeners.append(checked.plain_function("listener", listener))
 
     def remove_listener(self, listener: Listener) -> None:
         if listener not in self._reporter.listeners:
@@ -334,8 +350,17 @@ class ConnectionPool(Generic[Conn]):
     def _take_back(self, lease: Lease) -> None:
         roll_back_and_return(lease, strictly=False)
 
+    def _check_target(self, target: target.Target) -> None:
+        """Refuse a conninfo that this kind of pool can't use."""
+
+    def _leave_demoted_server(self) -> None:
+        self.drain()  # new connections look the name up again
+
     def _connector(self) -> Connector:
-        return Connector(self._options, self._reporter, partial(_call_reconnect_failed, weakref.ref(self)))
+        return Connector(*self._connector_arguments())
+
+    def _connector_arguments(self) -> tuple[Options, Reporter, Callable[[], object]]:
+        return self._options, self._reporter, partial(_call_reconnect_failed, weakref.ref(self))
 
     def _lender(self) -> Lender:
         pid = getpid()

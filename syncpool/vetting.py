@@ -6,9 +6,9 @@ import psycopg
 
 from .clock import Clock
 from .connector import Connector
+from .driver import wire
 from .driver.ending import call_with_lease
 from .driver.session import Session
-from .driver.wire import NoAnswer
 from .errors import one_line
 from .events import CloseReason
 from .inventory import Claim
@@ -46,9 +46,13 @@ def vet(
         if not session.is_open():
             raise psycopg.OperationalError(f"the server closed the connection: {session.last_words}")
         heard_at = session.heard_at
-        if ping or started - heard_at >= options.ping_after or heard_at <= connector.suspect_before:
-            session.send_unread(b"")
-            session.settle(_probe_deadline(session.heard_at + patience, deadline))
+        if (
+            ping
+            or started - heard_at >= options.ping_after
+            or heard_at <= connector.suspect_before
+            or started >= connector.check_due
+        ):
+            connector.probe(claim.slot, _probe_deadline(Clock.now() + patience, deadline))
         if options.check and (failure := _run_check(connector, session, deadline)):
             connector.discard(claim, session.spoiled or CloseReason.CHECK_FAILED)
             return failure
@@ -56,8 +60,8 @@ def vet(
             stage = CloseReason.CHECK_FAILED
             session.apply(settings, _probe_deadline(Clock.now() + patience, deadline))
         return None
-    except NoAnswer as error:
-        frozen = Clock.now() >= (session.heard_at if session.unread else started) + patience
+    except wire.NoAnswer as error:
+        frozen = Clock.now() >= (session.heard_at if session.unread else started) + patience - wire.TICK
         if session.unread and not frozen:  # the caller's time ran out first; the next one reads the answer
             connector.put_back(claim, Clock.now())
             return _detached(error)
@@ -71,7 +75,9 @@ def vet(
         connector.discard_all(others, CloseReason.UNRESPONSIVE)
         return _detached(error)
     except psycopg.Error as error:
-        if session.is_lost or session.spoiled:
+        if session.spoiled is CloseReason.DRAINED:
+            stage = CloseReason.DRAINED
+        elif session.is_lost or session.spoiled:
             stage = CloseReason.LOST
         elif stage is CloseReason.CHECK_FAILED:
             connector.put_back(claim, Clock.now())

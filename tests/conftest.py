@@ -51,7 +51,7 @@ def nothing_left_behind(request):
         pytest.fail(f"left behind: {leftovers()}")
 
 
-@pytest.fixture(params=[syncpool.ConnectionPool], ids=lambda cls: cls.__name__)
+@pytest.fixture(params=[syncpool.ConnectionPool, syncpool.FailoverPool], ids=lambda cls: cls.__name__)
 def pool_class(request):
     return request.param
 

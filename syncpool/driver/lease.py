@@ -26,6 +26,7 @@ from ..events import CloseReason
 from . import outcome, wire
 from .session import BUSY, Session
 from .statements import Statements
+from .trial import Trial
 from .wire import ACTIVE, IDLE, INERROR, INTRANS, NEVER, UNKNOWN
 
 _Value = TypeVar("_Value")
@@ -85,6 +86,8 @@ class Lease(psycopg.Connection[Any]):
     #: The pool's record of the loan. Whoever deletes it is the one who ends the loan.
     _loan: Any
     _pool: Any
+    #: Set inside `run()`.
+    _trial: Trial | None = None
     _configured_handlers: tuple[tuple[Any, ...], tuple[Any, ...]] = ((), ())
 
     if not TYPE_CHECKING:
@@ -139,6 +142,8 @@ class Lease(psycopg.Connection[Any]):
         except psycopg.Error as error:
             if error.sqlstate in _STALE_STATEMENT:
                 session.statements.forget()
+            elif error.sqlstate == "25006":
+                session.note_refused_write()
             if session.is_lost and not was_lost:
                 self._raise_for_loss(session, error, getattr(gen, "__name__", ""))
             raise
@@ -153,9 +158,14 @@ class Lease(psycopg.Connection[Any]):
                 session.in_transaction = status != IDLE
                 if self._pipeline is None or not self._pipeline.result_queue:
                     session.committing = False
+            if self._trial is not None:
+                self._trial.note_exchange(status, self._autocommit)
 
     @contextmanager
     def transaction(self, *args: Any, **kwargs: Any) -> Iterator[psycopg.Transaction]:
+        if self._trial is not None:  # with the transaction begun, the block is a savepoint and can't commit
+            with self.lock:
+                self.wait(self._start_query())
         with super().transaction(*args, **kwargs) as transaction:
             yield transaction
             # psycopg leaves the block in silence when the connection is gone, as if it had committed.
@@ -221,7 +231,14 @@ class Lease(psycopg.Connection[Any]):
         if status == INTRANS and self._pipeline is None and not session.is_open():
             raise outcome.lost(session.last_words)
         session.committing = status != INERROR
-        result = yield from commit
+        trial = self._trial or Trial(session)
+        before, trial.committed = trial.committed, trial.committed or session.committing
+        try:
+            result = yield from commit
+        except psycopg.Error as error:
+            if outcome.is_verdict(error):
+                trial.committed = before
+            raise
         if status == INERROR:  # the server answers ROLLBACK, with no error
             session.statements.forget()
             raise outcome.aborted()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import psycopg
@@ -36,13 +37,30 @@ _REJECTIONS = {
 }
 
 
-def open_session(target: Target, options: Options) -> Session:
+def open_session(
+    target: Target, options: Options, admit: Callable[[Session], object] | None = None
+) -> Session:
+    """`admit` sees the session before anything is set on it, and raises if its server won't do."""
+    session = open_bare(target, options)
+    try:
+        if admit:
+            admit(session)
+        _set_up(session, target, options)
+        session.born_writable = session.is_writable
+        freeze(session)
+    except BaseException:
+        session.close()
+        raise
+    return session
+
+
+def open_bare(target: Target, options: Options) -> Session:
     conn = _connect(target, options)
     try:
         vars(conn)["_pool"] = None  # its presence stops psycopg from warning when a pool is never closed
         session = Session(conn, target.silence_limit)
-        _set_up(session, target, options)
-        freeze(session)
+        if type(conn) is not psycopg.Connection:  # its connect() may have left a transaction open
+            _run_callback(session, lambda conn: None, target.connect_timeout)
     except BaseException:
         conn.pgconn.finish()
         raise
@@ -65,9 +83,6 @@ def _set_up(session: Session, target: Target, options: Options) -> None:
     conn, pgconn = session.conn, session.pgconn
     limit = target.connect_timeout
     subclassed = type(conn) is not psycopg.Connection
-    if subclassed:
-        _run_callback(session, lambda conn: None, limit)  # its connect() may have left a transaction open
-
     sql = b"select pg_catalog.pg_backend_pid(), pg_catalog.current_setting('role')"
     facts = wire.execute(pgconn, sql, Clock.now() + limit)
     if int(facts.get_value(0, 0) or 0) != pgconn.backend_pid:

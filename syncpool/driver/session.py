@@ -52,6 +52,9 @@ class Session:
         self.template: dict[str, Any] = {}
         self.reset = Reset({})
         self.prepare_options: tuple[int | None, int] = (None, 0)
+        self.born_writable = False
+        #: The SQL by which its server says which one it is.
+        self.question = b""
 
         #: Why the session must not be lent again.
         self.spoiled: CloseReason | None = None
@@ -73,6 +76,9 @@ class Session:
         #: As last seen, so that it is still known once the connection is lost.
         self.in_transaction = False
         self.committing = False
+        #: The server, not the borrower, is why a write was refused.
+        self.demoted = False
+        self.read_only_loan = False
         #: Limits each wait, while one of the pool's callbacks has the session.
         self.deadline = wire.NEVER
         _sessions.add(self)
@@ -146,7 +152,17 @@ class Session:
         """Set `settings` for the coming loan. If one is refused, none is set."""
         wire.execute(self.pgconn, apply_sql(settings), deadline)
         self.used = self.altered = True
+        self.read_only_loan = any(name.lower() == "default_transaction_read_only" for name in settings)
         self.statements.enter_scope(settings)
+
+    @property
+    def is_writable(self) -> bool:
+        """As of the last round trip."""
+        status = self.pgconn.parameter_status
+        return b"on" not in (status(b"in_hot_standby"), status(b"default_transaction_read_only"))
+
+    def note_refused_write(self) -> None:
+        self.demoted |= self.born_writable and not (self.is_writable or self.read_only_loan)
 
     @property
     def is_lost(self) -> bool:

@@ -127,10 +127,10 @@ def check_kwargs(kwargs: object, cls: type[psycopg.Connection[Any]]) -> dict[str
     return dict(kwargs)
 
 
-def check_fixed_arguments(options: Options) -> None:
+def check_fixed_arguments(options: Options) -> Target:
     """Check, when the pool is made, whichever of `conninfo` and `kwargs` is not a function."""
     conninfo, kwargs = options.conninfo, options.kwargs
-    build_target("" if callable(conninfo) else conninfo, {} if callable(kwargs) else kwargs, options)
+    return build_target("" if callable(conninfo) else conninfo, {} if callable(kwargs) else kwargs, options)
 
 
 def build_target(conninfo: object, kwargs: object, options: Options) -> Target:

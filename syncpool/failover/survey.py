@@ -1,0 +1,142 @@
+"""What is known of the names and servers in a conninfo, and the calls that bring it up to date.
+
+Only the watcher's thread uses a survey.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+
+import psycopg
+
+from ..clock import Clock
+from ..driver import addresses
+from ..driver.addresses import Address
+from ..driver.identity import Identity
+from ..driver.target import Target
+from ..errors import ConnectionRejected, one_line
+from ..options import Options
+from ..outage import REJECTED_REFILL_DELAY
+from .election import Election, Primary
+from .errands import Errand
+from .scout import Scout
+
+Call = tuple[Hashable, Callable[[], object]]
+READ_CONNINFO = ("conninfo", None)
+
+
+class Survey:
+    def __init__(self, options: Options, election: Election) -> None:
+        self.target: Target | None = None
+        #: Servers that have answered since the last decision.
+        self.news: dict[Address, Identity] = {}
+        self._options = options
+        self._election = election
+        self._entries: list[Address] = []
+        #: The last good answer for each name. A failed lookup changes nothing.
+        self._answers: dict[Address, list[Address]] = {}
+        #: The last that was heard of each name or server, and when.
+        self._last: dict[Address, tuple[Identity | Exception, float]] = {}
+        self._scouts: dict[Address, Scout] = {}
+
+    def aim(self, target: Target) -> None:
+        self.target, self._entries = target, addresses.entries(target)
+
+    def listed(self) -> list[Address]:
+        return [address for entry in self._entries for address in self._addresses_of(entry)]
+
+    def target_for(self, address: Address, last: Primary | None) -> Target:
+        if last is not None and address == last.address and address not in self.listed():
+            return last.target
+        assert self.target is not None
+        return addresses.aimed(self.target, address)
+
+    def lookups(self) -> Iterator[Call]:
+        for entry in self._entries:
+            if entry.needs_lookup:
+                yield ("lookup", entry), partial(addresses.look_up, entry)
+
+    def looks(self, *, connected_only: bool = False) -> Iterator[Call]:
+        """The pool's own connections vouch for the trusted server, and try a server that has no rival."""
+        election, listed = self._election, self.listed()
+        candidates, last, trusted = election.candidates(listed), election.primary, election.trusted
+        for address in candidates if len(candidates) > 1 else ():
+            if trusted and (address == trusted.address or self._can_wait(address, trusted, listed)):
+                continue
+            scout = self._scouts.setdefault(address, Scout(self._options))
+            if scout.kept or not connected_only:
+                yield ("look", address), partial(scout.look, self.target_for(address, last))
+
+    def take_in(self, errand: Errand) -> None:
+        assert isinstance(errand.key, tuple)
+        (kind, address), outcome = errand.key, errand.outcome
+        if isinstance(outcome, Target):
+            self.aim(outcome)
+        elif isinstance(outcome, list):
+            self._answers[address] = outcome
+            self._last.pop(address, None)
+        elif kind != "conninfo":
+            self._last[address] = outcome, Clock.now()
+            if isinstance(outcome, Identity):
+                self.news[address] = outcome
+            else:
+                self.news.pop(address, None)
+
+    def tidy(self) -> None:
+        """Keep no connection to the primary, whose room is the pool's, nor anything of servers that left."""
+        trusted, wanted = self._election.trusted, self._election.candidates(self.listed())
+        for address in list(self._scouts):
+            if (
+                address not in wanted
+                or len(wanted) == 1
+                or (trusted and (address == trusted.address or self._is_alias(address, trusted)))
+            ):
+                self._scouts.pop(address).dismiss()
+        self._answers = {entry: found for entry, found in self._answers.items() if entry in self._entries}
+        self._last = {a: last for a, last in self._last.items() if a in wanted or a in self._entries}
+
+    def dismiss_scouts(self) -> None:
+        while self._scouts:
+            self._scouts.popitem()[1].dismiss()
+
+    def failure(self) -> Exception:
+        """Say why no server will do."""
+        rejections = [
+            next((self._last[a][0] for a in self._addresses_of(entry) if self._is_rejected(a)), None)
+            for entry in self._entries
+        ]
+        if rejections and all(rejections):
+            return ConnectionRejected(str(rejections[0]))
+        unresolved = [entry for entry in self._entries if not self._addresses_of(entry)]
+        states = [f"{a} {self._state(a)}" for a in (*self._election.candidates(self.listed()), *unresolved)]
+        return psycopg.OperationalError(f"no server takes writes: {'; '.join(states)}")
+
+    def _state(self, address: Address) -> str:
+        heard = self._heard(address)
+        if isinstance(heard, Identity):
+            return self._election.objection(heard) or "has stopped answering"
+        if heard is None:
+            return "has not been resolved" if address.needs_lookup else "has not answered"
+        return f"can't be used: {one_line(heard)}"
+
+    def _addresses_of(self, entry: Address) -> list[Address]:
+        return self._answers.get(entry, []) if entry.needs_lookup else [entry]
+
+    def _heard(self, address: Address) -> Identity | Exception | None:
+        return self._last[address][0] if address in self._last else None
+
+    def _is_rejected(self, address: Address) -> bool:
+        return isinstance(self._heard(address), ConnectionRejected)
+
+    def _is_alias(self, address: Address, primary: Primary) -> bool:
+        heard = self._heard(address)
+        return isinstance(heard, Identity) and heard.is_same_server(primary.identity)
+
+    def _can_wait(self, address: Address, trusted: Primary, listed: list[Address]) -> bool:
+        """Each look at these costs a login: one on the primary, or one that may lock an account."""
+        return (
+            trusted.address in listed
+            and (self._is_rejected(address) or self._is_alias(address, trusted))
+            and Clock.now() < self._last[address][1] + REJECTED_REFILL_DELAY
+        )

@@ -1,0 +1,62 @@
+"""Runs a function in a transaction, again if nothing can have been committed and another try may work."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.errors import DeadlockDetected, ReadOnlySqlTransaction, SerializationFailure
+
+from .block import Block
+from .driver.lease import Lease
+from .driver.trial import Trial
+from .errors import CommitOutcomeUnknown, one_line
+from .events import Reporter
+from .outage import backoff
+
+_Value = TypeVar("_Value")
+
+
+def run(
+    block: Block,
+    function: Callable[[Any], _Value],
+    attempts: int,
+    reporter: Reporter,
+    on_demotion: Callable[[], object],
+) -> _Value:
+    failures = 0
+    while True:
+        trial = None
+        try:
+            with block as lease:
+                trial = _begin(lease)
+                return function(lease)
+        except psycopg.Error as error:
+            failures += 1
+            # With no trial, it is the checkout that failed, and that has had its whole timeout.
+            if trial is None or failures >= attempts or not _is_worth_retrying(error, trial):
+                raise
+            reporter.error(f"run() is trying again after: {one_line(error)}", error, logging.INFO)
+            if trial.demoted:
+                on_demotion()
+        time.sleep(backoff(failures - 1))
+
+
+def _begin(lease: Lease) -> Trial:
+    assert lease._session is not None
+    lease._autocommit = False
+    trial = lease._trial = Trial(lease._session)
+    return trial
+
+
+def _is_worth_retrying(error: psycopg.Error, trial: Trial) -> bool:
+    if trial.committed or isinstance(error, CommitOutcomeUnknown):
+        return False
+    if isinstance(error, ReadOnlySqlTransaction):
+        return trial.demoted
+    if isinstance(error, (SerializationFailure, DeadlockDetected)):
+        return True
+    return isinstance(error, psycopg.OperationalError) and trial.lost
