@@ -1,5 +1,6 @@
 """Many threads at once."""
 
+import itertools
 import random
 import sys
 import threading
@@ -11,6 +12,7 @@ import pytest
 from syncpool import PoolTimeout
 
 from .helpers import assert_whole, ids, in_thread, one, until
+from .test_block import PACKAGE
 from .test_inventory import check_invariants
 
 
@@ -121,4 +123,39 @@ def test_two_threads_that_return_one_loan_return_it_once(pool, frequent_switches
         conn, together = pool.getconn(), threading.Barrier(2)
         conn.execute("select 1")
         assert sorted(result() for result in [in_thread(give_back, conn, together) for _ in "ab"]) == [0, 1]
+    assert pool.metrics().connects == 1
+
+
+def test_loan_is_returned_once_at_whichever_line_a_rival_return_cuts_in(pool):
+    """The scheduler all but never switches threads inside a narrow window, so this tries each in turn."""
+
+    def give_back():
+        with suppress(ValueError):
+            pool.putconn(conn)
+            returns.append(threading.get_ident())
+
+    def cut_in(frame, event, arg):
+        nonlocal countdown
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        if event == "line":
+            countdown -= 1
+            if countdown == 0:
+                in_thread(give_back)()
+        return cut_in
+
+    tracer, winners = sys.gettrace(), set()
+    for point in itertools.count(1):
+        conn, countdown, returns = pool.getconn(), point, []
+        conn.execute("select 1")
+        sys.settrace(cut_in)
+        try:
+            give_back()
+        finally:
+            sys.settrace(tracer)
+        assert len(returns) == 1, point
+        if countdown > 0:
+            break
+        winners.add("first" if returns == [threading.get_ident()] else "rival")
+    assert winners == {"first", "rival"}
     assert pool.metrics().connects == 1
