@@ -1,7 +1,10 @@
 """A lease is a whole psycopg connection during its loan, and nothing afterwards."""
 
+import threading
+
 import psycopg
 import pytest
+from psycopg.adapt import Dumper
 from psycopg.rows import dict_row
 
 from ..helpers import assert_whole, closes, ids, in_thread, one, pid_of, sleeping, until
@@ -185,6 +188,29 @@ def test_return_while_another_thread_queries_ends_that_query(pool, server):
     with pytest.raises(psycopg.OperationalError):
         worker()
     assert_whole(pool)
+
+
+def test_query_that_another_thread_is_about_to_send_misses_the_next_loan(pool, server, table):
+    """The query has passed the lease's guard, but libpq doesn't know of it yet."""
+    dumping, returned = threading.Event(), threading.Event()
+
+    class Slow(Dumper):
+        def dump(self, obj):
+            dumping.set()
+            until(returned.is_set)
+            return b"1"
+
+    stale = pool.getconn()
+    stale.adapters.register_dumper(complex, Slow)
+    worker = in_thread(stale.execute, "insert into t values (%s)", [1j])
+    until(dumping.is_set)
+    pool.putconn(stale)
+    with pool.connection() as conn:
+        conn.execute("insert into t values (2)")
+        returned.set()
+        with pytest.raises(psycopg.OperationalError):
+            worker()
+    assert ids(server) == [2]
 
 
 def test_connection_that_sent_a_cancel_is_discarded(pool, server):
