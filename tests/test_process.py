@@ -9,7 +9,7 @@ from syncpool import process
 from .helpers import run_python
 
 PRELUDE = """
-import ctypes, gc, os, socket, sys, threading, warnings
+import ctypes, gc, os, signal, socket, sys, threading, warnings
 import psycopg, syncpool
 
 warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
@@ -106,14 +106,18 @@ def test_fork_while_another_thread_holds_the_lock(run):
             with pool._current.inventory.lock:
                 held.set()
                 done.wait()
-        threading.Thread(target=hold).start()
+        threading.Thread(target=hold, daemon=True).start()
         held.wait()
-        if not (child := fork()):
-            pool.putconn(conn)
-            assert not pids() & ours
-            pool.close()
-            os._exit(0)
-        reap(child)
+        # Each comes first in a child of its own, since the first checkout drops what was inherited.
+        give_back, shrink = lambda: pool.putconn(conn), lambda: pool.resize(1, 2)
+        for deed in (give_back, shrink, pids, pool.close, pool.drain, pool.check, pool.metrics):
+            if not (child := fork()):
+                signal.alarm(30)  # a child that is stuck must not outlive the test
+                deed()
+                assert pool.closed or not pids() & ours
+                pool.close()
+                os._exit(0)
+            reap(child)
         done.set()
         pool.putconn(conn)
     """)
