@@ -83,9 +83,10 @@ def test_loan_in_a_cycle_is_reclaimed_once_collected_and_a_cursor_keeps_it(pool)
     assert cursor.execute("select 1").fetchone() == (1,)
     cycle = [cursor]
     cycle.append(cycle)
-    del cursor, cycle
     with pool._current.inventory.lock:  # the collector may run anywhere
+        del cursor, cycle
         gc.collect()
+        assert closes(pool) == {}  # closing is I/O, so it has to wait until the lock is free
     assert_whole(pool)
 
 
