@@ -88,9 +88,13 @@ def test_breaker_fails_callers_at_once_and_demand_closes_it(make_pool, server):
     with stopped(server):
         until(lambda: ask() or "fail at once" in errors[-1])
         assert pool.metrics().breaker_open
-        queued = pool.metrics().queued
+        until(lambda: not pool._current.inventory.attempts)
+        before = pool.metrics()
         ask()
-        assert pool.metrics().queued == queued
+        assert pool.metrics().queued == before.queued
+        until(
+            lambda: pool.metrics().connect_errors > before.connect_errors
+        )  # turned away, yet it set one off
     until(ask)
     assert not pool.metrics().breaker_open
 
