@@ -19,6 +19,21 @@ def check_invariants(inventory):
         assert not (inventory.closed and (idle or inventory.waiters))
 
 
+class Guarded(list):
+    """Idle slots that can be taken or added only under the lock. The GIL hides a missing one from threads."""
+
+    def __init__(self, lock):
+        self.lock = lock
+
+    def __delitem__(self, index):
+        assert self.lock._is_owned()
+        super().__delitem__(index)
+
+    def append(self, slot):
+        assert self.lock._is_owned()
+        super().append(slot)
+
+
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -146,3 +161,12 @@ class Machine(RuleBasedStateMachine):
 
 TestInventory = Machine.TestCase
 TestInventory.settings = settings(max_examples=150, stateful_step_count=60)
+
+
+def test_slot_is_given_back_and_taken_under_the_lock():
+    inventory, slot = Inventory(1, 1), Slot(object(), 0, 1000)
+    inventory.idle = Guarded(inventory.lock)
+    claim, _owner = Claim.new()
+    inventory.admit(Attempt(0, 5), slot, claim)
+    assert inventory.give_back(claim, 1)
+    assert inventory.take(claim) is slot
