@@ -12,19 +12,21 @@ from rich.console import Console
 
 from testbed import new_server
 
-from . import faults, memory, speed
+from . import failover, faults, memory, speed
 
-PARTS = ("empty", "transaction", "trips", "memory", "faults")
+PARTS = ("empty", "transaction", "trips", "memory", "faults", "failover")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=PARTS, help="run just this part; may be repeated")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=0.5, help="the length of one pool's turn in a round")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument(
+        "--seconds", type=float, default=0.15, help="the length of one pool's turn in a round"
+    )
     args = parser.parse_args()
     parts = args.only or PARTS
-    logging.getLogger("syncpool").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     console = Console(width=120)
     with new_server() as server:
         packages = ", ".join(
@@ -45,6 +47,8 @@ def main() -> None:
             console.print(memory.over_many_loans(server, 1_000_000))
         if "faults" in parts:
             console.print(faults.recovery(server, min(args.rounds, 5)))
+        if "failover" in parts:
+            console.print(failover.recovery(min(args.rounds, 3)))
 
 
 if __name__ == "__main__":

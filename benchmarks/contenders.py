@@ -77,9 +77,9 @@ def _dbapi(
     return Contender(name, "safe" if safe else "bare", empty, transaction)
 
 
-def _syncpool(stack: ExitStack, conninfo: str, size: int) -> Contender:
-    pool = stack.enter_context(syncpool.ConnectionPool(conninfo, min_size=size, open=True))
-    contender = _with_blocks("syncpool", "ours", pool)
+def _syncpool(stack: ExitStack, conninfo: str, size: int, cls: Any = syncpool.ConnectionPool) -> Contender:
+    pool = stack.enter_context(cls(conninfo, min_size=size, open=True))
+    contender = _with_blocks("syncpool" if cls is syncpool.ConnectionPool else cls.__name__, "ours", pool)
     contender.query = lambda: pool.query(SQL, [1])
     return contender
 
@@ -129,5 +129,6 @@ def contenders(conninfo: str, size: int) -> Iterator[list[Contender]]:
         peers = (_psycopg_pool, _sqlalchemy, _dbutils)
         yield [
             _syncpool(stack, conninfo, size),
+            _syncpool(stack, conninfo, size, syncpool.FailoverPool),
             *(peer(stack, conninfo, size, safe) for safe in (False, True) for peer in peers),
         ]

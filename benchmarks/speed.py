@@ -22,7 +22,7 @@ def throughput(server: Server, work: str, threads: int, size: int, rounds: int, 
             rows.append(("syncpool query()", "ours", pools[0].query))
         samples = interleaved([row[2] for row in rows], threads, rounds, seconds)
     for (name, kind, _), sample in zip(rows, samples, strict=True):
-        ratio = "" if kind == "ours" else samples[0].over(sample).show(2)
+        ratio = "" if sample is samples[0] else samples[0].over(sample).show(2)
         table.add_row(name, "default" if kind == "ours" else kind, sample.show(), ratio)
     return table
 

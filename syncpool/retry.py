@@ -59,4 +59,5 @@ def _is_worth_retrying(error: psycopg.Error, trial: Trial) -> bool:
         return trial.demoted
     if isinstance(error, (SerializationFailure, DeadlockDetected)):
         return True
-    return isinstance(error, psycopg.OperationalError) and trial.lost
+    is_fatal = error.diag.severity_nonlocalized == "FATAL"
+    return trial.lost and (is_fatal or isinstance(error, psycopg.OperationalError))

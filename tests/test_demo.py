@@ -45,6 +45,8 @@ def run(command, cwd=ROOT, **env):
 @contextmanager
 def running_demo():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell starts background jobs with Ctrl-C ignored, and a child inherits that, though not a handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(DEMO, cwd=ROOT, env=environment(), start_new_session=True, **pipes) as demo:
         try:
             yield demo
@@ -79,11 +81,11 @@ def assert_one_clear_line(done, words):
     assert "hunter2" not in line
 
 
-def test_the_demo_rides_out_a_restart_and_accounts_for_every_write():
+def test_the_demo_rides_out_a_restart_and_a_failover_and_accounts_for_every_write():
     done = run(DEMO)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
-    assert len(re.findall(r"^ *\d+ s ", done.stdout, re.MULTILINE)) == 8
+    assert len(re.findall(r"^ *\d+ s ", done.stdout, re.MULTILINE)) == 16
     for pattern in (
         "the server stops",
         "the server starts",
@@ -92,7 +94,10 @@ def test_the_demo_rides_out_a_restart_and_accounts_for_every_write():
         r"missing +0",
         r"duplicated +0",
         r"unknown outcomes +\d",
-        "PASS",
+        "PASS: service must resume",
+        "failover from",
+        r"before +[1-9]\d*\s+during +\d+\s+after +[1-9]",
+        "PASS: writes must follow",
     ):
         assert re.search(pattern, done.stdout), done.stdout
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import psycopg
 from psycopg.pq.abc import PGresult
 
-from . import wire
 from .session import Session
 
 # By SQL, because a pooler replays an old greeting. A client or a role that is read-only by its own choice
-# says nothing about the server.
-_ROLE = b"""select
+# says nothing about the server. A standby would refuse a default of SERIALIZABLE.
+_ROLE = b"""set transaction isolation level read committed; select
 case when pg_catalog.pg_is_in_recovery() then 'is a standby'
      when not pg_catalog.current_setting('default_transaction_read_only')::bool then ''
      when (select source from pg_catalog.pg_settings where name = 'default_transaction_read_only')
@@ -27,6 +26,8 @@ _WITH_HISTORY = (
 case when not pg_catalog.pg_is_in_recovery()
      then pg_catalog.left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()), 8) end"""
 )
+#: No privilege, no such function, not supported, not enabled.
+_WITHHELD = ("42501", "42883", "0A000", "55000")
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ def identify(session: Session, deadline: float) -> Identity:
     try:
         session.question = _WITH_HISTORY
         return ask(session, deadline)
-    except psycopg.Error:
-        if session.pgconn.transaction_status != wire.IDLE:  # lost, or not answering
+    except psycopg.Error as error:
+        if error.sqlstate not in _WITHHELD:  # after a passing error, the server would seem to be another
             raise
     session.question = _ROLE  # some managed services withhold the WAL functions
     return ask(session, deadline)
@@ -58,7 +59,7 @@ def identify(session: Session, deadline: float) -> Identity:
 def ask(session: Session, deadline: float) -> Identity:
     """Like any probe, this leaves the answer unread if it raises `NoAnswer`."""
     session.send_unread(session.question)
-    return _parse(session.settle(deadline)[0])
+    return _parse(session.settle(deadline)[-1])
 
 
 def _parse(result: PGresult) -> Identity:

@@ -162,7 +162,8 @@ class Session:
         return b"on" not in (status(b"in_hot_standby"), status(b"default_transaction_read_only"))
 
     def note_refused_write(self) -> None:
-        self.demoted |= self.born_writable and not (self.is_writable or self.read_only_loan)
+        made_read_only = self.born_writable and not (self.is_writable or self.read_only_loan)
+        self.demoted |= made_read_only or self.pgconn.parameter_status(b"in_hot_standby") == b"on"
 
     @property
     def is_lost(self) -> bool:

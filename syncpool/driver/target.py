@@ -43,6 +43,8 @@ class Target:
     kwargs: dict[str, Any]
     #: What libpq will use, with the environment and any service file taken into account.
     effective: dict[str, str] = field(default_factory=dict)
+    #: When a function was asked for them, where it matters which answer is the newer.
+    read_at: float = 0.0
 
     @property
     def connect_timeout(self) -> float:

@@ -33,6 +33,8 @@ class Election:
         self.primary: Primary | None = None
         #: Why new connections can't simply go to it. Empty if they can.
         self.doubt = ""
+        #: An operator has asked for whatever is listed now, on any timeline.
+        self.forced = False
 
     @property
     def trusted(self) -> Primary | None:
@@ -54,14 +56,15 @@ class Election:
 
     def choose(self, listed: Sequence[Address], seen: Mapping[Address, Identity]) -> Address | None:
         """Pick among the servers that have just been seen, and the trusted one. None if none will do."""
+        if self.forced:
+            self.timelines.clear()
         known = ({self.trusted.address: self.trusted.identity} if self.trusted else {}) | dict(seen)
         fit = {a: known[a] for a in self.candidates(listed) if a in known and not self.objection(known[a])}
+        rivals = [identity for address, identity in fit.items() if address in listed or not self.forced]
 
         def rank(address: Address) -> tuple[bool, ...]:
             identity, last = fit[address], self.primary
-            overtaken = any(
-                o.cluster == identity.cluster and o.timeline > identity.timeline for o in fit.values()
-            )
+            overtaken = any(o.cluster == identity.cluster and o.timeline > identity.timeline for o in rivals)
             if last is None:
                 return (not overtaken,)
             return (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..clock import Clock
@@ -12,6 +13,7 @@ from ..clock import Clock
 #: A call that has run this long may never end, so another of its kind is let start, up to a limit.
 OVERDUE = 5.0
 MOST_OF_A_KIND = 3
+_SUPERSEDED = float("-inf")
 
 
 @dataclass(eq=False)
@@ -38,11 +40,7 @@ class Errands:
             return None
         errand = Errand(key, now)
         self.running.append(errand)
-        arguments = (errand, call, self._deliver)
-        try:
-            threading.Thread(target=_run, args=arguments, name=self._thread_name, daemon=True).start()
-        except RuntimeError:  # the interpreter is exiting, or is out of threads
-            _run(*arguments)
+        in_background(self._thread_name, partial(_run, errand, call, self._deliver))
         return errand
 
     def finish(self, errand: Errand) -> bool:
@@ -56,7 +54,11 @@ class Errands:
         return True
 
 
-_SUPERSEDED = float("-inf")
+def in_background(name: str, call: Callable[[], object]) -> None:
+    try:
+        threading.Thread(target=call, name=name, daemon=True).start()
+    except RuntimeError:  # the interpreter is exiting, or is out of threads
+        call()
 
 
 def _run(errand: Errand, call: Callable[[], object], deliver: Callable[[Errand], object]) -> None:

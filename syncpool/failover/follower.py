@@ -27,6 +27,7 @@ from ..events import CloseReason, EventKind, Reporter
 from ..inventory import Attempt, Slot
 from ..options import Options
 from .election import Election, Failover, Primary
+from .errands import in_background
 from .watcher import ALARM, ROUND_TIME, Retirement, Watcher
 
 #: How often a connect looks for answers that came after the round.
@@ -57,7 +58,9 @@ class Follower(Connector):
         self._warned_of: Identity | None = None
 
     def read_target(self) -> Target:
+        began = Clock.now()
         target = super().read_target()
+        target.read_at = began
         try:
             check_target(target)
         except ValueError as error:
@@ -98,8 +101,7 @@ class Follower(Connector):
     def reconnect(self, grace: float, force: bool) -> None:
         """Does no I/O and calls nothing of the user's, since a signal handler may be the caller."""
         with self.inventory.lock:
-            if force:
-                self.election.timelines.clear()
+            self.election.forced |= force
             self._retire(grace, "reconnect() was called")
         self.watcher.inbox.put(ALARM)
 
@@ -114,9 +116,10 @@ class Follower(Connector):
         inventory, election, failover = self.inventory, self.election, None
         with inventory.lock:
             chosen = election.choose(listed, seen)
+            is_current = generation == inventory.generation
+            election.forced &= not is_current
             if found := (chosen is not None and chosen in seen):
                 assert chosen is not None
-                is_current = generation == inventory.generation
                 primary = Primary(chosen, seen[chosen], target_for(chosen, election.primary))
                 failover = self._follow(primary, listed)
                 generation = inventory.generation if is_current else generation
@@ -136,7 +139,7 @@ class Follower(Connector):
         attempt.overdue = Clock.now() + target.patience
         try:
             return open_session(target, self.options, partial(self._admit, attempt, address, target))
-        except psycopg.OperationalError as error:
+        except psycopg.Error as error:
             with self.inventory.lock:
                 if attempt.generation == self.inventory.generation and not isinstance(
                     error, ConnectionRejected
@@ -231,4 +234,8 @@ class Follower(Connector):
         if failover:
             old, new, why = str(failover.old), str(failover.new), failover.why
             self.reporter.log(logging.WARNING, f"failover from {old} to {new}: {why}")
-            self.reporter.emit(EventKind.FAILOVER, from_server=old, to_server=new, message=why)
+            emit = partial(
+                self.reporter.emit, EventKind.FAILOVER, from_server=old, to_server=new, message=why
+            )
+            # A listener may want a connection, which this thread is needed to get.
+            in_background(f"syncpool-{self.reporter.name}-event", emit)

@@ -41,7 +41,8 @@ class Survey:
         self._scouts: dict[Address, Scout] = {}
 
     def aim(self, target: Target) -> None:
-        self.target, self._entries = target, addresses.entries(target)
+        if self.target is None or target.read_at >= self.target.read_at:
+            self.target, self._entries = target, addresses.entries(target)
 
     def listed(self) -> list[Address]:
         return [address for entry in self._entries for address in self._addresses_of(entry)]
@@ -57,12 +58,17 @@ class Survey:
             if entry.needs_lookup:
                 yield ("lookup", entry), partial(addresses.look_up, entry)
 
-    def looks(self, *, connected_only: bool = False) -> Iterator[Call]:
+    def looks(self, *, connected_only: bool = False, for_a_connect: bool = False) -> Iterator[Call]:
         """The pool's own connections vouch for the trusted server, and try a server that has no rival."""
         election, listed = self._election, self.listed()
         candidates, last, trusted = election.candidates(listed), election.primary, election.trusted
         for address in candidates if len(candidates) > 1 else ():
-            if trusted and (address == trusted.address or self._can_wait(address, trusted, listed)):
+            if trusted and address == trusted.address:
+                continue
+            # While all is well, these can wait: each look costs a login on the primary, or a failed one.
+            is_urgent = trusted.address not in listed if trusted else for_a_connect
+            is_costly = self._is_rejected(address) or (trusted and self._is_alias(address, trusted))
+            if is_costly and not is_urgent and Clock.now() < self._last[address][1] + REJECTED_REFILL_DELAY:
                 continue
             scout = self._scouts.setdefault(address, Scout(self._options))
             if scout.kept or not connected_only:
@@ -102,12 +108,11 @@ class Survey:
 
     def failure(self) -> Exception:
         """Say why no server will do."""
-        rejections = [
-            next((self._last[a][0] for a in self._addresses_of(entry) if self._is_rejected(a)), None)
-            for entry in self._entries
-        ]
-        if rejections and all(rejections):
-            return ConnectionRejected(str(rejections[0]))
+        last = self._election.primary
+        # A standby with stricter rules must not fail the callers who are waiting out the primary's restart.
+        for address in [last.address] if last else self.listed():
+            if self._is_rejected(address):
+                return ConnectionRejected(str(self._heard(address)))
         unresolved = [entry for entry in self._entries if not self._addresses_of(entry)]
         states = [f"{a} {self._state(a)}" for a in (*self._election.candidates(self.listed()), *unresolved)]
         return psycopg.OperationalError(f"no server takes writes: {'; '.join(states)}")
@@ -132,11 +137,3 @@ class Survey:
     def _is_alias(self, address: Address, primary: Primary) -> bool:
         heard = self._heard(address)
         return isinstance(heard, Identity) and heard.is_same_server(primary.identity)
-
-    def _can_wait(self, address: Address, trusted: Primary, listed: list[Address]) -> bool:
-        """Each look at these costs a login: one on the primary, or one that may lock an account."""
-        return (
-            trusted.address in listed
-            and (self._is_rejected(address) or self._is_alias(address, trusted))
-            and Clock.now() < self._last[address][1] + REJECTED_REFILL_DELAY
-        )

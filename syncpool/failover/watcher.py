@@ -26,7 +26,7 @@ from .survey import READ_CONNINFO, Call, Survey
 if TYPE_CHECKING:
     from .follower import Follower
 
-#: How long a round waits for answers. Later ones are acted on as they come.
+#: The longest that a round waits for answers. Later ones are acted on as they come.
 ROUND_TIME = 1.0
 #: The least time between rounds that errors ask for, and between looks while there is no primary.
 QUICK = 0.1
@@ -161,9 +161,8 @@ class Watcher:
         self._alarmed = False
         if started < self.fresh_until:  # a slow answer must not hold up a pool that is in steady use
             self.fresh_until = max(self.fresh_until, started + ROUND_TIME + self._slack)
-        has_target = any(request.target for request in self._requests)
-        reading = [] if has_target else [(READ_CONNINFO, follower.read_target)]
-        self._gather(lambda: [*reading, *survey.lookups(), *survey.looks()])
+        reading = [] if self._has_target() else [(READ_CONNINFO, follower.read_target)]
+        self._gather(lambda: [*reading, *survey.lookups(), *survey.looks(for_a_connect=self._has_target())])
         self._conclude(generation)
         ended = min(Clock.now(), started + 2 * ROUND_TIME)  # any later, and the process was frozen
         self.fresh_until = max(started + self._interval, ended) + self._slack
@@ -171,9 +170,9 @@ class Watcher:
 
     def _gather(self, calls: Callable[[], Iterable[Call]]) -> None:
         """Make each call once, and those that the answers lead to. One that hung earlier isn't waited for."""
-        deadline = Clock.now() + ROUND_TIME
-        begun: dict[Hashable, Errand | None] = {}
         follower = self._follower
+        deadline = Clock.now() + min(ROUND_TIME, max(follower.options.timeout / 2, QUICK))
+        begun: dict[Hashable, Errand | None] = {}
         while not (
             follower.inventory.closed or any(map(follower.election.is_promotion, self._survey.news.values()))
         ):
@@ -218,6 +217,9 @@ class Watcher:
     def _open_gates(self) -> None:
         while self._requests:
             self._requests.pop().gate.release()
+
+    def _has_target(self) -> bool:
+        return any(request.target for request in self._requests)
 
     def _has_loans(self) -> bool:
         return any(claim.lent is not None for _, claim in self._follower.inventory.holders())

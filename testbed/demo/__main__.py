@@ -1,4 +1,4 @@
-"""Drive a pool against a throwaway PostgreSQL server, and restart the server on the way."""
+"""Drive a pool against throwaway PostgreSQL servers, through a restart and a failover."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from rich.console import Console
 
 from syncpool.errors import one_line
 
+from ..pair import Pair
 from ..programs import Unavailable
 from ..provision import new_server
 from . import acts
@@ -37,6 +38,9 @@ def main() -> int:
             console.print("Starting a throwaway PostgreSQL server...", style="dim")
             with new_server() as server:
                 passed = acts.restart(console, server)
+            console.print("\nStarting a primary and its standby...", style="dim")
+            with Pair(synchronous=True) as pair:
+                passed &= acts.failover(console, pair)
     except (acts.BadURL, Unavailable, psycopg.Error) as error:
         return _fail(one_line(error))
     except KeyboardInterrupt:

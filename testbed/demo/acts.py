@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import psycopg
 from rich.console import Console
 
-from syncpool import ConnectionPool
+from syncpool import ConnectionPool, FailoverPool
 from syncpool.errors import one_line
 
+from ..pair import Pair
 from ..server import Server
 from . import ledger, report
 from .timeline import Cue, play
@@ -39,6 +41,29 @@ def restart(console: Console, server: Server) -> bool:
     passed = audit.passed and workload.requests[-1].outcome is Outcome.OK
     return report.verdict(
         console, passed, "service must resume, with each acknowledged write there exactly once."
+    )
+
+
+def failover(console: Console, pair: Pair) -> bool:
+    """Write all the while, as the primary crashes and its synchronous standby is promoted."""
+
+    def promote() -> None:
+        pair.standby.alter(synchronous_standby_names="")  # it has no standby of its own to wait for
+        pair.promote()
+
+    ledger.create(pair.primary)
+    with FailoverPool(pair.conninfo(), name="demo", max_size=MAX_SIZE) as pool:
+        _introduce(console, pool, "A failover under load", "inserts a row, through pool.run()")
+        workload = Workload(pool, ledger.write, THREADS, pause=0.01, retry=True)
+        crash = Cue(3, "the primary crashes", partial(pair.primary.stop, "immediate"))
+        rates = play(console, workload, SECONDS, [crash, Cue(4, "the standby is promoted", promote)])
+        report.summary(console, workload)
+    report.rates(console, {"before": rates[:3], "during": rates[3:5], "after": rates[5:]})
+    audit = ledger.audit(workload.requests, ledger.read(pair.primary))
+    report.writes(console, audit)
+    passed = audit.passed and pool.metrics().failovers == 1 and workload.requests[-1].outcome is Outcome.OK
+    return report.verdict(
+        console, passed, "writes must follow the primary, with each acknowledged one there exactly once."
     )
 
 

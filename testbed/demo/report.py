@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from statistics import mean
 
 from rich.console import Console
 from rich.padding import Padding
@@ -35,10 +36,15 @@ def summary(console: Console, workload: Workload) -> None:
             "checkout duration": _timing(metrics.checkout_duration),
             "connects": f"{metrics.connects}, and {metrics.connect_errors} that failed",
             "connect time": _timing(metrics.connect_time),
+            "failovers": str(metrics.failovers),
             "leaks": str(metrics.leaks),
             "closes by reason": _counts(metrics.closes),
         },
     )
+
+
+def rates(console: Console, phases: Mapping[str, Sequence[int]]) -> None:
+    _section(console, "Requests per second", {name: f"{mean(each):.0f}" for name, each in phases.items()})
 
 
 def writes(console: Console, audit: Audit) -> None:

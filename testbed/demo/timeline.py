@@ -33,7 +33,9 @@ class Cue:
     action: Callable[[], object]
 
 
-def play(console: Console, workload: Workload, seconds: int, cues: Sequence[Cue]) -> None:
+def play(console: Console, workload: Workload, seconds: int, cues: Sequence[Cue]) -> list[int]:
+    """Gives how many requests succeeded in each second."""
+    served = []
     console.print(_ROW.format(*_HEADINGS), style="bold")
     before, shown = workload.pool.metrics(), 0
     actions: list[Future[object]] = []
@@ -46,6 +48,7 @@ def play(console: Console, workload: Workload, seconds: int, cues: Sequence[Cue]
             while not log.empty():
                 _remark(console, log.get().getMessage(), "dim")
             _row(console, second, requests, before, metrics)
+            served.append(sum(request.outcome is Outcome.OK for request in requests))
             before, shown = metrics, shown + len(requests)
             for cue in cues:
                 if cue.second == second:
@@ -53,6 +56,7 @@ def play(console: Console, workload: Workload, seconds: int, cues: Sequence[Cue]
                     actions.append(stagehand.submit(cue.action))
         for action in actions:
             action.result()
+    return served
 
 
 def _row(console: Console, second: int, requests: Sequence[Request], before: Metrics, now: Metrics) -> None:

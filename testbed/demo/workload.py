@@ -7,27 +7,19 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Protocol
+from typing import Any
 
 import psycopg
 
-from syncpool import CommitOutcomeUnknown, Metrics
+from syncpool import CommitOutcomeUnknown, ConnectionPool
 
 #: One request's transaction, given a connection and a number that no other request has.
 Job = Callable[[psycopg.Connection[Any], int], object]
 
 
-class Pool(Protocol):
-    """As much of a pool as the demo needs."""
-
-    def connection(self) -> AbstractContextManager[psycopg.Connection[Any]]: ...
-
-    def metrics(self) -> Metrics: ...
-
-    def close(self, timeout: float = ...) -> None: ...
+Pool = ConnectionPool[psycopg.Connection[Any]]
 
 
 class Outcome(Enum):
@@ -46,15 +38,16 @@ class Request:
 
 
 class Workload:
-    """Runs for the length of a `with` block. Nothing is retried, so every error shows."""
+    """Runs for the length of a `with` block. Without `retry`, which uses `run()`, every error shows."""
 
-    def __init__(self, pool: Pool, job: Job, threads: int, pause: float) -> None:
+    def __init__(self, pool: Pool, job: Job, threads: int, pause: float, retry: bool = False) -> None:
         self.pool = pool
         #: In the order that they ended.
         self.requests: list[Request] = []
         self._job = job
         self._threads = threads
         self._pause = pause
+        self._attempts = 3 if retry else 1
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         self._stopping = threading.Event()
@@ -86,8 +79,7 @@ class Workload:
             number = next(self._numbers)
         started = time.monotonic()
         try:
-            with self.pool.connection() as conn:
-                self._job(conn, number)
+            self.pool.run(lambda conn: self._job(conn, number), self._attempts)
         except psycopg.Error as error:
             outcome = Outcome.UNKNOWN if isinstance(error, CommitOutcomeUnknown) else Outcome.FAILED
             return Request(number, outcome, time.monotonic() - started, type(error).__name__)

@@ -7,7 +7,6 @@ import time
 import psycopg
 import pytest
 
-from syncpool import ConnectionPool
 from testbed.namespace import isolated
 
 from ..helpers import backends, in_thread, one, until
@@ -29,10 +28,10 @@ def test_keepalives_are_on_and_the_users_values_win(make_pool, server):
     assert not tcp_options(make_pool(server.conninfo(keepalives=0)))
 
 
-def lose_the_server(namespace):
+def lose_the_server(namespace, pool_class):
     """One borrower is waiting for an answer when the packets stop, and the other sends afterwards."""
     [address] = namespace.addresses
-    with ConnectionPool(namespace.conninfo(address), min_size=3) as pool:
+    with pool_class(namespace.conninfo(address), min_size=3) as pool:
         waiting, sending = pool.getconn(leak_threshold=None), pool.getconn(leak_threshold=None)
         borrowers = [in_thread(one, waiting, "select pg_sleep(15)")]
         until(lambda: pool.query("select 1 from pg_stat_activity where wait_event = 'PgSleep'"))
@@ -47,8 +46,8 @@ def lose_the_server(namespace):
         return errors
 
 
-def test_borrowers_get_errors_when_packets_are_dropped(server):
-    waiting, sending = isolated(lose_the_server, [server])
+def test_borrowers_get_errors_when_packets_are_dropped(server, pool_class):
+    waiting, sending = isolated(lose_the_server, [server], pool_class)
     assert "timed out" in waiting
     assert "stopped acknowledging" in sending
 

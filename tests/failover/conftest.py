@@ -1,0 +1,36 @@
+import pytest
+
+from syncpool import EventKind, FailoverPool
+from testbed import Pair
+from testbed.names import Names
+
+
+@pytest.fixture
+def pair():
+    with Pair() as pair:
+        pair.primary.sql("create table t (id int)")
+        pair.catch_up()
+        yield pair
+
+
+@pytest.fixture
+def names():
+    with Names() as names:
+        yield names
+
+
+@pytest.fixture
+def follow():
+    """Makes pools, each of which keeps its failover events in `moves`."""
+    pools = []
+
+    def make(conninfo, **options):
+        pool = FailoverPool(conninfo, **options)
+        pool.moves = moves = []
+        pool.add_listener(lambda event: event.kind is EventKind.FAILOVER and moves.append(event))
+        pools.append(pool)
+        return pool
+
+    yield make
+    for pool in pools:
+        pool.close(0)
