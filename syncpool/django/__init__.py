@@ -1,0 +1,1 @@
+"""A Django database backend: ``ENGINE = "syncpool.django"``. See docs/django.rst."""

@@ -1,0 +1,64 @@
+"""The pool of each alias, which all threads share.
+
+Django's test runner, and some applications, change ``DATABASES`` in place. So a pool serves only the settings
+that it was made from. There is no lock here, since none can be trusted after a fork.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from django.conf import settings
+from django.db.backends.postgresql.base import DatabaseWrapper
+
+from .. import ConnectionPool
+from .config import make_pool
+
+_DECISIVE = ("NAME", "USER", "PASSWORD", "HOST", "PORT", "OPTIONS")
+
+_current: dict[str, tuple[list[object], ConnectionPool[Any]]] = {}
+#: The database of each pool, including one that has been replaced and still has loans out.
+_databases: WeakKeyDictionary[ConnectionPool[Any], str] = WeakKeyDictionary()
+
+
+def pool_for(wrapper: DatabaseWrapper) -> ConnectionPool[Any]:
+    while True:  # of threads that race, one installs its pool; the others' have not connected
+        entry = _current.get(wrapper.alias)
+        if entry and entry[0] == _recipe(wrapper) and not entry[1].closed:
+            return entry[1]
+        frozen = type(wrapper)(_snapshot(wrapper.settings_dict), wrapper.alias)
+        vars(frozen).update(timezone=wrapper.timezone, timezone_name=wrapper.timezone_name)
+        pool = make_pool(frozen)
+        _databases[pool] = frozen.settings_dict["NAME"]
+        if entry and _current.get(wrapper.alias) is entry and (old := _current.pop(wrapper.alias, None)):
+            _retire(old[1])
+        if _current.setdefault(wrapper.alias, (_recipe(frozen), pool))[1] is pool:
+            return pool
+
+
+def close_alias(alias: str) -> None:
+    if entry := _current.pop(alias, None):
+        entry[1].close()
+
+
+def close_database(name: str) -> None:
+    """Close every pool on a database of this name, and cut other threads' loans."""
+    for reference in _databases.keyrefs():
+        if (pool := reference()) is not None and _databases[pool] == name:
+            pool.close(0)
+
+
+def _recipe(wrapper: DatabaseWrapper) -> list[object]:
+    return [wrapper.timezone_name, settings.USE_TZ, *map(wrapper.settings_dict.get, _DECISIVE)]
+
+
+def _snapshot(value: Any) -> Any:
+    """Copy the dicts alone: a deep copy of a callback would not equal the original."""
+    return {key: _snapshot(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _retire(pool: ConnectionPool[Any]) -> None:
+    """Let its loans end in their own time. It goes with the last of them."""
+    pool.resize(0, pool.max_size)
+    pool.drain()

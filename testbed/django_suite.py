@@ -1,0 +1,133 @@
+"""Runs Django's own tests on our engine, and those that fail there on Django's.
+
+    python -m testbed.django_suite [VERSION] [--suites NAME ...]
+
+It fails if a test passes only on Django's engine. Django's files stay in a temporary folder.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .programs import say
+from .provision import new_server
+from .server import Server
+
+ROOT = Path(__file__).parent.parent
+OURS, STOCK = "syncpool.django", "django.db.backends.postgresql"
+SUITES = (
+    "backends",
+    "transactions",
+    "transaction_hooks",
+    "migrations",
+    "postgres_tests",
+    "select_for_update",
+    "queries",
+    "timezones",
+)
+#: Tests of psycopg_pool's own internals. docs/django.rst lists them too.
+EXCUSED = {
+    "backends.postgresql.tests.Tests.test_connect_pool": "expects psycopg_pool's PoolTimeout class",
+    "backends.postgresql.tests.Tests.test_pooling_health_checks": "reads psycopg_pool's private _check",
+}
+
+
+@dataclass
+class Outcome:
+    #: Such as "Ran 10 tests: FAILED (errors=1, skipped=2)".
+    summary: str
+    #: The report of each test that failed, by its label.
+    failures: dict[str, str]
+
+
+def parse(output: str) -> Outcome:
+    ending = re.findall(r"^(Ran [1-9]\d* tests?) in .*\n\n((?:OK|FAILED).*)", output, re.MULTILINE)
+    if not ending:
+        raise SystemExit(f"{output[-5000:]}\nDjango's tests did not run to their end")
+    failures = {}
+    for report in output.split("=" * 70 + "\n")[1:]:
+        for name, place in re.findall(r"^(?:FAIL|ERROR|UNEXPECTED SUCCESS): (\S+) \((\S+)\)", report, re.M):
+            # Python 3.10 leaves the method out of the brackets. A failed fixture stands for its whole class.
+            whole = place.endswith(f".{name}") or name.startswith(("setUp", "tearDown"))
+            failures[place if whole else f"{place}.{name}"] = report
+    if ending[-1][1].startswith("FAILED") and not failures:
+        raise SystemExit(f"{output[-5000:]}\nDjango's tests failed, and did not say which")
+    return Outcome(": ".join(ending[-1]), failures)
+
+
+def fetch(version: str | None, folder: Path) -> Path:
+    """Unpack Django's source distribution, with what it needs beside it. Gives its top folder."""
+    requirement = f"Django=={version}{'.*' if version.count('.') < 2 else ''}" if version else "Django"
+    say(f"fetching {requirement}")
+    for arguments in (
+        ["download", "--no-deps", "--no-binary", "Django", "--dest", str(folder), requirement],
+        ["install", "--target", str(folder / "needs"), "asgiref", "sqlparse"],
+    ):
+        if subprocess.run([sys.executable, "-m", "pip", "--quiet", *arguments]).returncode:
+            raise SystemExit(f"pip could not fetch {requirement}. Does it support this version of Python?")
+    [archive] = folder.glob("*.tar.gz")
+    subprocess.run(["tar", "-xzf", archive, "-C", folder], check=True)
+    return folder / archive.name.removesuffix(".tar.gz")
+
+
+def run(source: Path, server: Server, engine: str, labels: Sequence[str]) -> Outcome:
+    folder = source.parent
+    login = {"USER": "postgres", "PASSWORD": server.password, "HOST": server.host, "PORT": server.port}
+    settings = {
+        "DATABASES": {alias: {"ENGINE": engine, "NAME": alias, **login} for alias in ("default", "other")},
+        "SECRET_KEY": "test",
+        "PASSWORD_HASHERS": ["django.contrib.auth.hashers.MD5PasswordHasher"],
+        "USE_TZ": False,
+    }
+    if source.name.lower().startswith("django-5."):
+        settings["DEFAULT_AUTO_FIELD"] = "django.db.models.AutoField"
+    module = f"settings_{engine.replace('.', '_')}"
+    (folder / f"{module}.py").write_text("".join(f"{name} = {value!r}\n" for name, value in settings.items()))
+    path = os.pathsep.join(map(str, [source, folder, folder / "needs", ROOT]))
+    say(f"running on {engine}: {' '.join(labels)}")
+    done = subprocess.run(
+        [sys.executable, "runtests.py", "--noinput", "--parallel=1", f"--settings={module}", *labels],
+        cwd=source / "tests",
+        env={**os.environ, "PYTHONPATH": path, "NO_COLOR": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    outcome = parse(done.stdout)
+    if done.returncode and "Traceback" in done.stdout.rpartition("\nRan ")[2]:
+        raise SystemExit(f"{done.stdout[-5000:]}\nDjango's tests ran, and then their cleanup failed")
+    return outcome
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m testbed.django_suite", description=__doc__)
+    parser.add_argument("version", nargs="?", help="such as 5.2; by default the newest that this Python runs")
+    parser.add_argument("--suites", nargs="+", default=SUITES, metavar="NAME")
+    arguments = parser.parse_args()
+    if arguments.version and not re.fullmatch(r"\d+(\.\d+){0,2}", arguments.version):
+        parser.error(f"the version must be like 5.2 or 5.2.1, not {arguments.version!r}")
+    with tempfile.TemporaryDirectory(prefix="django-suite-") as folder, new_server() as server:
+        source = fetch(arguments.version, Path(folder))
+        ours = run(source, server, OURS, arguments.suites)
+        stock = run(source, server, STOCK, sorted(ours.failures)).failures if ours.failures else {}
+    regressions = sorted(ours.failures.keys() - stock.keys() - EXCUSED.keys())
+    for label in regressions:
+        print(ours.failures[label])
+    print(f"{source.name} on {OURS}. {ours.summary}")
+    for label in sorted(ours.failures):
+        verdict = "fails on Django's engine too" if label in stock else EXCUSED.get(label, "REGRESSION")
+        print(f"  {label}: {verdict}")
+    print(f"{len(regressions)} regressions")
+    return 1 if regressions else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
