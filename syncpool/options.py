@@ -21,6 +21,7 @@ MAX_SETTING_LENGTH = 100_000
 MAX_NAME_LENGTH = 200
 
 Settings = Mapping[str, str | int | float | bool | Decimal | UUID]
+Pooler = Literal["transaction", "session"]
 _Callback = TypeVar("_Callback")
 
 # What other pools call our options. These are too far from our names to be found by spelling.
@@ -61,6 +62,7 @@ class Options:
     reconnect_timeout: float
     reconnect_failed: Callable[[Any], object] | None
     num_workers: int
+    pooler: Pooler | None
 
 
 def seconds(name: str, value: object, *, zero: bool = True) -> float:
@@ -107,6 +109,22 @@ def reset_mode(value: object) -> bool | Literal["discard"]:
     if not isinstance(value, bool):
         raise ValueError(f"reset_session must be True, False or 'discard', not {_describe(value)}")
     return value
+
+
+def pooler_mode(value: Any, reset_session: object, reset: object) -> Pooler | None:
+    if value not in (None, "transaction", "session"):
+        raise ValueError(
+            f"pooler must be 'transaction', 'session' or None, not {_describe(value)}. "
+            "For a pooler in statement mode, pass 'transaction'."
+        )
+    if value == "transaction" and (reset_session == "discard" or reset is not None):
+        option = "reset" if reset is not None else "reset_session='discard'"
+        raise ValueError(
+            f"{option} can't work with pooler='transaction': after a transaction, the server's session "
+            "belongs to another client"
+        )
+    mode: Pooler | None = value
+    return mode
 
 
 def short_text(name: str, value: object) -> str:

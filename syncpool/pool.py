@@ -78,6 +78,7 @@ class ConnectionPool(Generic[Conn]):
         reconnect_timeout: float = 300.0,
         reconnect_failed: Callable[[Self], object] | None = None,
         num_workers: int | None = None,
+        pooler: Literal["transaction", "session"] | None = None,
         **unknown: Any,
     ) -> None:
         for option in unknown:
@@ -103,7 +104,7 @@ class ConnectionPool(Generic[Conn]):
             max_idle=checked.seconds_or_never("max_idle", max_idle),
             max_lifetime=checked.seconds_or_never("max_lifetime", max_lifetime, zero=False),
             ping_after=ping_after,
-            reset_session=checked.reset_mode(reset_session),
+            reset_session=checked.reset_mode(reset_session) if pooler != "transaction" else False,
             settings=checked.session_settings(settings),
             leak_threshold=checked.seconds_or_never("leak_threshold", leak_threshold, zero=False),
             leak_stacks=checked.flag("leak_stacks", leak_stacks),
@@ -113,6 +114,7 @@ class ConnectionPool(Generic[Conn]):
             reconnect_timeout=checked.seconds("reconnect_timeout", reconnect_timeout),
             reconnect_failed=checked.callback("reconnect_failed", reconnect_failed),
             num_workers=sys.maxsize if num_workers is None else checked.count("num_workers", num_workers, 1),
+            pooler=checked.pooler_mode(pooler, checked.reset_mode(reset_session), reset),
         )
         self._check_target(target.check_fixed_arguments(options))
         self.close_returns = checked.flag("close_returns", close_returns)

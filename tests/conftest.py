@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import syncpool
 from syncpool.clock import Clock
-from testbed import Relay, new_server
+from testbed import Pair, Relay, new_server
 
 from .helpers import backends, until
 
@@ -80,6 +80,15 @@ def relay(server):
     with Relay((server.host, server.port)) as relay:
         relay.conninfo = server.conninfo(port=relay.port)
         yield relay
+
+
+@pytest.fixture
+def pair():
+    """A primary with a table `t`, and its standby."""
+    with Pair() as pair:
+        pair.primary.sql("create table t (id int)")
+        pair.catch_up()
+        yield pair
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def end_loan(
             _reset(session, options)
     except psycopg.Error as error:
         _give_up(session, error, complain)
-    session.used = session.altered = session.in_transaction = session.read_only_loan = False
+    session.forget_loan()
     return failure
 
 

@@ -24,6 +24,7 @@ from psycopg.sql import Composable
 from ..clock import Clock
 from ..events import CloseReason
 from . import outcome, wire
+from .cursor import Cursor
 from .session import BUSY, Session
 from .statements import Statements
 from .trial import Trial
@@ -143,7 +144,7 @@ class Lease(psycopg.Connection[Any]):
             if error.sqlstate in _STALE_STATEMENT:
                 session.statements.forget()
             elif error.sqlstate == "25006":
-                session.note_refused_write()
+                session.note_refused_write(bool(self._read_only))
             if session.is_lost and not was_lost:
                 self._raise_for_loss(session, error, getattr(gen, "__name__", ""))
             raise
@@ -222,7 +223,20 @@ class Lease(psycopg.Connection[Any]):
             self._session.statements.last = b""
             if command.startswith((b"COMMIT", b"PREPARE TRANSACTION")):
                 return self._commit_truly(self._session, gen)
+            if self._session.local_settings and command.startswith(b"BEGIN"):
+                return self._begin_with_settings(self._session, command)
         return gen
+
+    def _begin_with_settings(self, session: Session, begin: bytes) -> PQGen[PGresult | None]:
+        if self._pipeline is not None:
+            yield from super()._exec_command(begin)
+            return (yield from super()._exec_command(session.local_settings))
+        self._check_connection_ok()
+        results: list[PGresult] = []
+        session.pgconn.send_query(begin + b";" + session.local_settings)
+        yield from wire.answers(session.pgconn, results)
+        wire.raise_first_error(session.pgconn, results)
+        return results[0]
 
     def _commit_truly(self, session: Session, commit: PQGen[PGresult | None]) -> PQGen[PGresult | None]:
         if self._pipeline is not None and session.pgconn.transaction_status == INERROR:
@@ -272,6 +286,8 @@ def freeze(session: Session) -> None:
     """Make the connection, as it is now, the pattern for its leases."""
     conn = session.conn
     template = {name: getattr(conn, name) for name in _slots(type(conn)) if hasattr(conn, name)} | vars(conn)
+    if template["cursor_factory"] is psycopg.Cursor:
+        template["cursor_factory"] = Cursor
     template["_adapters"] = conn.adapters
     template["_configured_handlers"] = (tuple(conn._notice_handlers), tuple(conn._notify_handlers))
     session.template = {

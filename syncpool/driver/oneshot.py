@@ -62,6 +62,8 @@ def _pipelined(
     reset = reset and not (statements.orphans or statements._to_flush)
 
     pgconn.enter_pipeline_mode()
+    if session.local_settings:  # under the statement's Sync, and so in its transaction
+        pgconn.send_query_params(session.local_settings, None)
     if prepare is Prepare.NO:
         cursor._execute_send(converted, force_extended=True)
     else:
@@ -76,10 +78,7 @@ def _pipelined(
         pgconn.pipeline_sync()
 
     results: list[PGresult] = []
-    try:
-        yield from wire.answers_to_sync(pgconn, results)
-    except psycopg.OperationalError as lost:
-        raise wire.first_error(pgconn, results) or lost from None
+    yield from wire.pipeline_answers(pgconn, results)
     if reset:
         session.unread = "pipeline"
         session.heard_at = Clock.now()

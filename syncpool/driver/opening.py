@@ -12,7 +12,7 @@ from psycopg.abc import PQGen
 from ..clock import Clock
 from ..errors import ConnectionRejected, one_line
 from ..options import Options
-from . import wire
+from . import poolers, wire
 from .baseline import read_baseline, refuse_leftovers
 from .lease import freeze
 from .reset import Reset, apply_sql
@@ -29,9 +29,10 @@ _REJECTIONS = {
         r"|no pg_hba\.conf entry|pg_hba\.conf rejects|permission denied for database|no such user"
     ),
     "the database does not exist": r"database \".*\" does not exist|no such database",
+    "the pooler refuses a startup option, so move it to `settings`": r"unsupported startup parameter",
     "a connection option is not valid": (
         r"invalid \S+ value|invalid port number|invalid connection option|could not match \d+ "
-        r"|unrecognized configuration parameter|invalid value for parameter|unsupported startup parameter"
+        r"|unrecognized configuration parameter|invalid value for parameter"
         r"|definition of service .* not found"
     ),
 }
@@ -45,7 +46,9 @@ def open_session(
     try:
         if admit:
             admit(session)
-        _set_up(session, target, options)
+        session.pooler = options.pooler
+        (_set_up_shared if options.pooler == "transaction" else _set_up)(session, target, options)
+        session.heard_at = Clock.now()
         session.born_writable = session.is_writable
         freeze(session)
     except BaseException:
@@ -85,11 +88,8 @@ def _set_up(session: Session, target: Target, options: Options) -> None:
     subclassed = type(conn) is not psycopg.Connection
     sql = b"select pg_catalog.pg_backend_pid(), pg_catalog.current_setting('role')"
     facts = wire.execute(pgconn, sql, Clock.now() + limit)
-    if int(facts.get_value(0, 0) or 0) != pgconn.backend_pid:
-        raise ConnectionRejected(
-            "a pooler such as PgBouncer is in the path, and resetting a session there would harm its other "
-            "clients. Connect to PostgreSQL itself."
-        )
+    if not options.pooler and int(facts.get_value(0, 0) or 0) != pgconn.backend_pid:
+        raise poolers.unannounced()
     if options.settings:
         _execute_or_reject(session, apply_sql(options.settings), limit, "the server refused `settings`")
     transcript: list[bytes] = []
@@ -99,14 +99,28 @@ def _set_up(session: Session, target: Target, options: Options) -> None:
         session.statements.transcript = None
         if options.reset_session:
             refuse_leftovers(pgconn, Clock.now() + limit)
-    if options.settings or options.configure or subclassed or facts.get_value(0, 1) != b"none":
+    # A session pooler passes on the client's encoding and name with SET, which a reset would undo.
+    is_changed = options.settings or options.configure or options.pooler or subclassed
+    if is_changed or facts.get_value(0, 1) != b"none":
         session.reset = Reset(read_baseline(pgconn, options.settings, transcript, Clock.now() + limit))
         if options.reset_session:
             # The first borrower then sees just what later ones will, and a reset that can't work fails now.
             _execute_or_reject(
                 session, session.reset.whole, limit, "the session's settings can't be restored"
             )
-    session.heard_at = Clock.now()
+
+
+def _set_up_shared(session: Session, target: Target, options: Options) -> None:
+    """Behind a transaction pooler the session is not ours, so nothing may be set on it."""
+    limit = target.connect_timeout
+    if "prepare_threshold" not in target.kwargs:
+        session.conn.prepare_threshold = None
+    if options.configure:
+        with poolers.refusing_session_state(session):
+            _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
+    if options.settings:
+        session.set_in_each_transaction(options.settings)
+        _execute_or_reject(session, session.local_settings, limit, "the server refused `settings`")
 
 
 def _run_callback(session: Session, callback: Any, limit: float) -> None:

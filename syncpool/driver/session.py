@@ -53,6 +53,10 @@ class Session:
         self.reset = Reset({})
         self.prepare_options: tuple[int | None, int] = (None, 0)
         self.born_writable = False
+        self.pooler: str | None = None
+        #: Behind a transaction pooler: the pool's `settings`.
+        self.base_settings: Mapping[str, str] = {}
+        self._base_sql = b""
         #: The SQL by which its server says which one it is.
         self.question = b""
 
@@ -79,6 +83,8 @@ class Session:
         #: The server, not the borrower, is why a write was refused.
         self.demoted = False
         self.read_only_loan = False
+        #: Behind a transaction pooler: the SQL that follows each BEGIN.
+        self.local_settings = b""
         #: Limits each wait, while one of the pool's callbacks has the session.
         self.deadline = wire.NEVER
         _sessions.add(self)
@@ -150,10 +156,22 @@ class Session:
 
     def apply(self, settings: Mapping[str, str], deadline: float) -> None:
         """Set `settings` for the coming loan. If one is refused, none is set."""
-        wire.execute(self.pgconn, apply_sql(settings), deadline)
-        self.used = self.altered = True
+        if self.pooler == "transaction":
+            self.local_settings = apply_sql({**self.base_settings, **settings}, local=True)
+        else:
+            wire.execute(self.pgconn, apply_sql(settings), deadline)
+            self.altered = True
+        self.used = True
         self.read_only_loan = any(name.lower() == "default_transaction_read_only" for name in settings)
         self.statements.enter_scope(settings)
+
+    def set_in_each_transaction(self, settings: Mapping[str, str]) -> None:
+        self.base_settings = settings
+        self.local_settings = self._base_sql = apply_sql(settings, local=True)
+
+    def forget_loan(self) -> None:
+        self.used = self.altered = self.in_transaction = self.read_only_loan = False
+        self.local_settings = self._base_sql
 
     @property
     def is_writable(self) -> bool:
@@ -161,9 +179,13 @@ class Session:
         status = self.pgconn.parameter_status
         return b"on" not in (status(b"in_hot_standby"), status(b"default_transaction_read_only"))
 
-    def note_refused_write(self) -> None:
-        made_read_only = self.born_writable and not (self.is_writable or self.read_only_loan)
-        self.demoted |= made_read_only or self.pgconn.parameter_status(b"in_hot_standby") == b"on"
+    def note_refused_write(self, is_read_only_connection: bool) -> None:
+        if self.pooler:  # what it reports may be the greeting of another server
+            self.demoted |= not (is_read_only_connection or self.read_only_loan)
+        elif self.pgconn.parameter_status(b"in_hot_standby") == b"on":
+            self.demoted = True
+        else:
+            self.demoted |= self.born_writable and not (self.is_writable or self.read_only_loan)
 
     @property
     def is_lost(self) -> bool:

@@ -67,7 +67,7 @@ def answers_to_sync(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
     if pgconn.flush():
         yield from generators.send(pgconn)
     while True:
-        result = yield from generators.fetch(pgconn)
+        result = (yield from generators.fetch(pgconn)) if pgconn.is_busy() else pgconn.get_result()
         if result is None:
             if pgconn.transaction_status != ACTIVE:
                 raise psycopg.OperationalError("the connection is lost")
@@ -77,6 +77,14 @@ def answers_to_sync(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
             raise psycopg.ProgrammingError("query() can't run COPY: use cursor.copy() on a connection")
         else:
             results.append(result)
+
+
+def pipeline_answers(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
+    """Like `answers_to_sync`, but if the server said why it hung up, that is what is raised."""
+    try:
+        yield from answers_to_sync(pgconn, results)
+    except psycopg.OperationalError as lost:
+        raise first_error(pgconn, results) or lost from None
 
 
 def first_error(pgconn: PGconn, results: list[PGresult]) -> psycopg.Error | None:

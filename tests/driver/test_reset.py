@@ -142,7 +142,7 @@ def test_python_state_dies_with_the_loan_and_what_configure_set_stays(make_pool)
         assert (conn.read_only, conn.deferrable, conn.isolation_level) == (None, None, None)
         assert (conn.autocommit, conn.prepare_threshold, conn.prepared_max) == (False, 3, 100)
         assert not hasattr(conn, "mine")
-        assert type(conn.cursor()) is psycopg.Cursor
+        assert not isinstance(conn.cursor(), psycopg.ClientCursor)
         assert conn.execute("select 1, true").fetchone() == (1, "t")
         conn.execute("listen news; notify news; do $$ begin raise notice 'hello'; end $$")
         conn.commit()

@@ -1,16 +1,7 @@
 import pytest
 
 from syncpool import EventKind, FailoverPool
-from testbed import Pair
 from testbed.names import Names
-
-
-@pytest.fixture
-def pair():
-    with Pair() as pair:
-        pair.primary.sql("create table t (id int)")
-        pair.catch_up()
-        yield pair
 
 
 @pytest.fixture

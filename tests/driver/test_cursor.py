@@ -1,0 +1,64 @@
+"""BEGIN travels with a transaction's first statement, and nothing else differs from psycopg's cursor."""
+
+from contextlib import suppress
+
+import psycopg
+import pytest
+
+from ..helpers import ids, one, terminate
+
+INSERT = "insert into t values (%s)"
+
+
+@pytest.mark.parametrize("prepare", [None, False, True])
+def test_first_statement_is_inside_the_transaction(pool, server, table, prepare):
+    for number in range(8):
+        with pool.connection() as conn:
+            cursor = conn.execute(f"{INSERT} returning id", [number], prepare=prepare, binary=number > 5)
+            assert (cursor.fetchall(), cursor.rowcount, cursor.nextset()) == ([(number,)], 1, None)
+            assert conn.info.transaction_status == psycopg.pq.TransactionStatus.INTRANS
+            assert number not in ids(server)
+
+
+def test_transaction_has_the_connections_modes(pool):
+    with pool.connection() as conn:
+        conn.isolation_level, conn.read_only = psycopg.IsolationLevel.SERIALIZABLE, True
+        modes = "select current_setting(%s), current_setting('transaction_read_only')"
+        assert conn.execute(modes, ["transaction_isolation"]).fetchone() == ("serializable", "on")
+
+
+def test_statement_is_skipped_if_begin_fails(pool, server, table):
+    with pool.connection() as conn:
+        conn._begin_statement = b"BEGIN nonsense"
+        with pytest.raises(psycopg.errors.SyntaxError):
+            conn.execute(INSERT, [1])
+    assert ids(server) == []
+
+
+def test_failing_first_statement_aborts_the_transaction(pool):
+    with pytest.raises(psycopg.errors.InFailedSqlTransaction), pool.connection() as conn:
+        with pytest.raises(psycopg.errors.DivisionByZero):
+            conn.execute("select 1 / %s", [0])
+    assert pool.metrics().connects == 1
+
+
+@pytest.mark.parametrize("params", [[object()], [1] * 70_000], ids=["by psycopg", "by libpq"])
+def test_connection_serves_on_after_a_statement_that_is_refused_before_it_is_sent(pool, params):
+    with pool.connection() as conn:
+        with pytest.raises(psycopg.Error):
+            conn.execute("select " + "+".join(["%s"] * len(params)), params)
+        assert (conn.autocommit, one(conn, "select %s::int", [7])) == (False, 7)
+
+
+def test_loss_in_the_first_statement_is_not_taken_for_a_commit(pool, server, table):
+    with pytest.raises(psycopg.OperationalError, match="nothing was committed"), pool.connection() as conn:
+        terminate(server, conn.info.backend_pid)
+        with suppress(psycopg.OperationalError):
+            conn.execute(INSERT, [1])
+
+
+def test_several_statements_in_one_string_still_work(pool):
+    for _ in range(8):
+        with pool.connection() as conn:
+            cursor = conn.execute("select 1; select 2")
+            assert (cursor.fetchone(), cursor.nextset(), cursor.fetchone()) == ((1,), True, (2,))
