@@ -1,0 +1,143 @@
+"""The public face of the Flask extension."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import click
+from flask import Flask, current_app, has_app_context, has_request_context, request
+
+from .. import ConnectionPool
+from . import hooks
+from .config import make_pool
+from .sandbox import Sandbox
+from .scope import Block, Connection, Scope, current_scope, current_settings
+
+_LONGEST_LABEL = 200
+
+
+@dataclass
+class _Database:
+    """What one extension has in one app."""
+
+    pool: ConnectionPool[Any]
+    sandbox: Sandbox | None = None
+
+
+class SyncPool:
+    """Lends each request one connection, and commits it before the response is sent. See docs/flask.rst."""
+
+    def __init__(self, app: Flask | None = None, *, prefix: str = "SYNCPOOL") -> None:
+        if not (isinstance(prefix, str) and re.fullmatch(r"[A-Z][A-Z0-9_]*", prefix)):
+            raise ValueError("prefix must be the start of a config key, in capitals, such as 'REPORTS'")
+        self._prefix = prefix.rstrip("_")
+        self._app = app
+        if app is not None:
+            self.init_app(app)
+
+    def init_app(self, app: Flask) -> None:
+        """Make the app's pool from its configuration. Nothing connects until it is used."""
+        if not isinstance(app, Flask):
+            raise TypeError(f"SyncPool takes a Flask app, not a {type(app).__name__}")
+        databases = app.extensions.get("syncpool", {})
+        if any(other._prefix == self._prefix for other in databases):
+            raise RuntimeError(
+                f"app {app.name!r} has a SyncPool for {self._prefix}_URL already. Use that one, or for a "
+                "second database give another prefix, as in SyncPool(app, prefix='REPORTS')."
+            )
+        database = _Database(make_pool(app.config, self._prefix))
+        if not databases:
+            hooks.install(app)
+        app.extensions["syncpool"] = {**databases, self: database}
+
+    @property
+    def pool(self) -> ConnectionPool[Any]:
+        """The current app's pool. Outside a context, that of the app given to the constructor."""
+        return self._database().pool
+
+    @property
+    def connection(self) -> Connection:
+        """The connection of this request or app context, borrowed on first use."""
+        scope = self._scope()
+        loan = scope.loans.get(self)
+        return loan[1] if loan else scope.borrow(self, self._checkout())
+
+    def release(self) -> None:
+        """Commit and return the connection now. The next use borrows another."""
+        self._scope().release(self)
+
+    def use_settings(self, settings: Mapping[str, Any]) -> None:
+        """Give these server settings to each connection that this request or app context borrows."""
+        if self in self._scope().loans:
+            raise RuntimeError(
+                "use_settings() comes too late: the connection is borrowed already. Call it before the "
+                "first use of `connection`, or call release() first."
+            )
+        self.pool.connection(settings=settings)  # checks them here; never entered, it borrows nothing
+        chosen = current_settings()
+        chosen[self] = {**chosen.get(self, {}), **settings}
+
+    @contextmanager
+    def rolled_back(self, app: Flask | None = None) -> Iterator[None]:
+        """For tests: undo at the end of the block all that was done through `connection` inside it."""
+        database = self._database(app)
+        if database.sandbox is not None:
+            raise RuntimeError("rolled_back() is in force already, and can't be nested")
+        if has_app_context() and self in current_scope().loans:
+            raise RuntimeError(
+                "rolled_back() can't undo the work of a connection that is borrowed already: "
+                "call release() first"
+            )
+        conn = database.pool.getconn(label="rolled_back", leak_threshold=None)
+        try:
+            database.sandbox = Sandbox(conn)
+            yield
+        finally:
+            database.sandbox = None
+            try:
+                self._abandon(conn)
+            finally:
+                database.pool.putconn(conn)
+
+    def _abandon(self, conn: Connection) -> None:
+        """A context that outlives `rolled_back` must not keep its connection."""
+        if has_app_context() and (loan := current_scope().loans.get(self)) and loan[1] is conn:
+            current_scope().release(self, GeneratorExit())
+
+    def _checkout(self) -> Block:
+        database = self._database()
+        settings = current_settings().get(self)
+        if database.sandbox is not None:
+            return database.sandbox.loan(settings)
+        return database.pool.connection(settings=settings, label=_label())
+
+    def _scope(self) -> Scope:
+        if not has_app_context():
+            raise RuntimeError(
+                "SyncPool is being used outside a request or app context. Use `with app.app_context():`, "
+                "or in a streamed response wrap the generator in flask.stream_with_context()."
+            )
+        return current_scope()
+
+    def _database(self, app: Flask | None = None) -> _Database:
+        if app is None:
+            app = current_app if has_app_context() else self._app
+        if app is None:
+            raise RuntimeError("SyncPool can't tell which app is meant: use `with app.app_context():`")
+        database: _Database | None = app.extensions.get("syncpool", {}).get(self)
+        if database is None:
+            raise RuntimeError(f"this SyncPool is not set up for app {app.name!r}: call init_app(app)")
+        return database
+
+
+def _label() -> str | None:
+    if has_request_context():
+        label = request.endpoint
+    else:
+        command = click.get_current_context(silent=True)
+        label = command.command_path if command else None
+    return label and label[:_LONGEST_LABEL]

@@ -1,0 +1,98 @@
+"""Ends loans at the right points in the life of a request or an app context."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import flask
+from click.exceptions import Exit
+from flask import Flask, g
+from werkzeug.exceptions import ServiceUnavailable
+
+from .. import PoolTimeout, TooManyRequests
+from .scope import all_scopes, current_scope, scope_key
+
+RETRY_AFTER = 1
+
+
+def install(app: Flask) -> None:
+    # Flask has no hook for an exception that an error handler takes.
+    for name in ("preprocess_request", "dispatch_request"):
+        setattr(app, name, _rolling_back(getattr(app, name)))
+    app.handle_exception = _shedding(app, app.handle_exception)  # type: ignore[method-assign]
+    # Each signal follows all of the app's own functions for that step, in whatever order they were added.
+    flask.request_finished.connect(_commit, app)
+    flask.request_tearing_down.connect(_end_request, app)
+    flask.appcontext_pushed.connect(_begin_context, app)
+    flask.appcontext_tearing_down.connect(_end_context, app)
+
+
+def _rolling_back(step: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(step)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        scope = current_scope()
+        before, scope.in_view = scope.in_view, True
+        try:
+            return step(*args, **kwargs)
+        except BaseException as error:
+            scope.end(error)
+            raise
+        finally:
+            scope.in_view = before
+
+    return guarded
+
+
+def _shedding(app: Any, handle_exception: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the step that gets the exceptions for which the app has no handler."""
+
+    @wraps(handle_exception)
+    def handle(*args: Any) -> Any:
+        *context, error = args
+        current_scope().end(error)
+        cause = getattr(error, "orig", error)  # SQLAlchemy wraps the driver's errors
+        if not isinstance(cause, (PoolTimeout, TooManyRequests)):
+            return handle_exception(*args)
+        app.logger.error("503 for endpoint %s: %s", flask.request.endpoint, cause)
+        answer = app.handle_http_exception(*context, ServiceUnavailable(retry_after=RETRY_AFTER))
+        response = app.make_response(answer)
+        if response.status_code == 503:
+            response.headers.setdefault("Retry-After", str(RETRY_AFTER))
+        return app.finalize_request(*context, response, from_error_handler=True)
+
+    return handle
+
+
+def _commit(app: Flask, **details: object) -> None:
+    """The response is complete and none of it is sent, so an exception from here makes it a 500."""
+    current_scope().end()
+
+
+def _end_request(app: Flask, exc: BaseException | None = None, **details: object) -> None:
+    scopes, key = all_scopes(), scope_key()
+    # A view that calls a function under copy_current_request_context() is torn down while it still runs.
+    if key in scopes and not scopes[key].in_view:
+        scopes.pop(key).end(exc)
+
+
+def _begin_context(app: Flask, **details: object) -> None:
+    if (handled := sys.exc_info()[1]) is not None:
+        g._syncpool_handled = handled
+
+
+def _end_context(app: Flask, exc: BaseException | None = None, **details: object) -> None:
+    # Before 8.2.2, click ends a failed command's context as if all were well. An exception that was being
+    # handled before the context began is no failure of the context.
+    handled = g.pop("_syncpool_handled", None)
+    if exc is None and sys.exc_info()[1] is not handled:
+        exc = sys.exc_info()[1]
+    if (isinstance(exc, SystemExit) and exc.code in (0, None)) or (
+        isinstance(exc, Exit) and not exc.exit_code
+    ):
+        exc = None
+    scopes = all_scopes()
+    while scopes:
+        scopes.popitem()[1].end(exc)

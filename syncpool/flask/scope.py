@@ -1,0 +1,61 @@
+"""The loans of one request, or of one app context outside a request."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import psycopg
+from flask import g, has_request_context, request
+
+Connection = psycopg.Connection[Any]
+Block = AbstractContextManager[Connection]
+
+
+class Scope:
+    def __init__(self) -> None:
+        #: By extension, in order of first use.
+        self.loans: dict[object, tuple[Block, Connection]] = {}
+        #: The view, or a function that runs before it, is on the stack.
+        self.in_view = False
+
+    def borrow(self, owner: object, block: Block) -> Connection:
+        conn = block.__enter__()
+        self.loans[owner] = block, conn
+        return conn
+
+    def release(self, owner: object, error: BaseException | None = None) -> None:
+        """Commit, or after an `error` roll back, and return the connection."""
+        if loan := self.loans.pop(owner, None):
+            loan[0].__exit__(None if error is None else type(error), error, None)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Release every loan. Once a commit has failed, the rest are rolled back."""
+        try:
+            for owner in list(self.loans):
+                self.release(owner, error)
+        except BaseException as failure:
+            self.end(failure)
+            raise
+
+
+def all_scopes() -> dict[object, Scope]:
+    """They hang on the app context, which no two threads share, though several requests may."""
+    scopes: dict[object, Scope] = g.setdefault("_syncpool_scopes", {})
+    return scopes
+
+
+def scope_key() -> object:
+    return request._get_current_object() if has_request_context() else None  # type: ignore[attr-defined]
+
+
+def current_scope() -> Scope:
+    scopes, key = all_scopes(), scope_key()
+    return scopes.get(key) or scopes.setdefault(key, Scope())
+
+
+def current_settings() -> dict[object, dict[str, Any]]:
+    """By extension. They follow a request into its stream and its threads, and never reach the next one."""
+    holder = request.environ if has_request_context() else vars(g)
+    settings: dict[object, dict[str, Any]] = holder.setdefault("syncpool.settings", {})
+    return settings

@@ -1,0 +1,95 @@
+"""Configuration as people type it."""
+
+import math
+import os
+import traceback
+
+import psycopg
+import pytest
+from flask import Flask
+
+import syncpool
+from syncpool.flask import SyncPool
+
+URL = "postgresql://app:sesame@db.invalid/shop"  # never used: a pool connects at its first loan
+
+
+@pytest.fixture(params=["raw", "from_prefixed_env"])
+def configure(request, monkeypatch):
+    def configure(**keys):
+        app = Flask("shop")
+        keys = {f"SYNCPOOL_{key}": value for key, value in {"URL": URL, **keys}.items()}
+        if request.param == "raw":
+            app.config.update(keys)
+        else:
+            for key, value in keys.items():
+                monkeypatch.setenv(f"FLASK_{key}", value)
+            app.config.from_prefixed_env()
+        return SyncPool(app).pool
+
+    return configure
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("MAX_SIZE", " 20\r\n", 20),
+        ("MAX_SIZE", "", 10),
+        ("MIN_SIZE", "0", 0),
+        ("TIMEOUT", ".5", 0.5),
+        ("MAX_IDLE", "None", math.inf),
+        ("LEAK_THRESHOLD", "null", math.inf),
+        ("LEAK_STACKS", "1", True),
+        ("LEAK_STACKS", "Yes", True),
+        ("RESET_SESSION", "False", False),
+        ("RESET_SESSION", "0", False),
+        ("RESET_SESSION", "DISCARD", "discard"),
+        ("SETTINGS", '{"statement_timeout": "5s"}', {"statement_timeout": "5s"}),
+        ("KWARGS", '{"autocommit": "False"}', {"autocommit": False}),
+        ("CONFIGURE", "os.path:basename", os.path.basename),
+        ("CONNECTION_CLASS", "psycopg.Connection", psycopg.Connection),
+    ],
+)
+def test_text_is_read_as_the_options_type(configure, key, text, value):
+    assert getattr(configure(**{key: text})._options, key.lower()) == value
+
+
+@pytest.mark.parametrize("name", ["Shop", "2024"])
+def test_a_name_stays_text(configure, name):
+    assert configure(NAME=name).name == name
+
+
+def test_failover_is_one_key(configure):
+    assert type(configure(FAILOVER="off")) is syncpool.ConnectionPool
+    pool = configure(FAILOVER="True", CHECK_INTERVAL="0.5")
+    assert (type(pool), pool._check_interval) == (syncpool.FailoverPool, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "advice"),
+    [
+        ("URL", "", "is not set"),
+        ("URL", f'"{URL} ', "must start with"),
+        ("URL", URL.replace("://", "+psycopg://"), "drop the"),
+        ("MAXSIZE", "5", "Did you mean SYNCPOOL_MAX_SIZE"),
+        ("max_size", "5", "Did you mean SYNCPOOL_MAX_SIZE"),
+        ("DSN", URL, "Did you mean SYNCPOOL_URL"),
+        ("REPORTS_URL", URL, "second database"),
+        ("MAX_SIZE", "1,000", "must be an int"),
+        ("MAX_SIZE", "0", "must be from 1"),
+        ("TIMEOUT", "5s", "number of seconds"),
+        ("TIMEOUT", "None", "number of seconds"),
+        ("TIMEOUT", "nan", "finite"),
+        ("LEAK_STACKS", "2", "True or False"),
+        ("FAILOVER", "maybe", "true or false"),
+        ("GRACE", "1", "SYNCPOOL_FAILOVER"),
+        ("SETTINGS", "statement_timeout=5s", "JSON"),
+        ("KWARGS", "{'password': 'sesame'}", "JSON"),
+        ("KWARGS", '{"autocommit": "perhaps"}', "autocommit"),
+        ("CONFIGURE", "os.path:nothing", "can't be imported"),
+    ],
+)
+def test_a_mistake_names_its_key_and_no_password(configure, key, text, advice):
+    with pytest.raises(ValueError, match=f"SYNCPOOL_{key}.*{advice}") as caught:
+        configure(**{key: text})
+    assert "sesame" not in "".join(traceback.format_exception(caught.value))
