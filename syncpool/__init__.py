@@ -1,5 +1,8 @@
 """A synchronous, thread-safe PostgreSQL connection pool on psycopg 3."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from .errors import CommitOutcomeUnknown, ConnectionRejected, PoolClosed, PoolTimeout, TooManyRequests
 from .events import CloseReason, Event, EventKind
 from .failover import FailoverPool
@@ -22,3 +25,14 @@ __all__ = [
     "Timing",
     "TooManyRequests",
 ]
+
+if TYPE_CHECKING:
+    from . import flask as flask
+    from . import sqlalchemy as sqlalchemy
+else:
+
+    def __getattr__(name):
+        """An integration is imported on first use, since each needs an extra."""
+        if name in ("flask", "sqlalchemy"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

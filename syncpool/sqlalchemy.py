@@ -1,0 +1,140 @@
+"""An SQLAlchemy engine whose connections are loans from a pool. See docs/sqlalchemy.rst."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import psycopg
+from psycopg.adapt import AdaptersMap, PyFormat
+from psycopg.pq import Format
+from psycopg.rows import tuple_row
+from psycopg.types.hstore import register_hstore
+from psycopg.types.json import Json, Jsonb
+
+from . import ConnectionPool
+
+try:
+    import sqlalchemy
+    from sqlalchemy.dialects import registry
+    from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "syncpool.sqlalchemy needs SQLAlchemy 2.0 or later: pip install 'syncpool[sqlalchemy]'",
+        name=error.name,
+    ) from error
+
+__all__ = ["create_engine", "engine_options"]
+
+#: SQLAlchemy's options for what is now the pool's job, each with the pool's own.
+_POOLS_JOB = {
+    "url": "conninfo",
+    "creator": "conninfo",
+    "connect_args": "kwargs",
+    "client_encoding": "kwargs",
+    "pool_size": "max_size",
+    "max_overflow": "max_size",
+    "pool_timeout": "timeout",
+    "pool_recycle": "max_lifetime",
+    "pool_pre_ping": "ping_after",
+    "pool_reset_on_return": "reset_session",
+}
+
+
+def create_engine(pool: ConnectionPool[Any], **options: Any) -> sqlalchemy.Engine:
+    """Give an engine that borrows from `pool`. The options are those of `sqlalchemy.create_engine`."""
+    return sqlalchemy.create_engine(**engine_options(pool, **options))
+
+
+def engine_options(pool: ConnectionPool[Any], **options: Any) -> dict[str, Any]:
+    """Give the arguments for such an engine, for a library that calls `sqlalchemy.create_engine` itself."""
+    if not isinstance(pool, ConnectionPool):
+        raise TypeError(f"pool must be a syncpool.ConnectionPool, not a {type(pool).__name__}")
+    if pool.close_returns:
+        raise ValueError(
+            "the pool has close_returns=True, so an invalidated connection would be lent again. "
+            "Leave that option out: the engine returns its connections itself."
+        )
+    for name in options:
+        if name in _POOLS_JOB:
+            raise TypeError(f"the engine takes no {name!r}: set {_POOLS_JOB[name]!r} on the pool instead")
+        if name in ("poolclass", "pool_use_lifo"):
+            raise TypeError(f"the engine takes no {name!r}: it keeps no connections of its own")
+    return {
+        **options,
+        "url": "postgresql+syncpool://",
+        "connect_args": {"pool": pool},
+        "poolclass": sqlalchemy.NullPool,
+        "pool_reset_on_return": None,  # the pool rolls back, in one message with its reset
+    }
+
+
+class _Dialect(PGDialect_psycopg):
+    """To connect is to borrow, to close is to return, and to terminate is to have the session replaced."""
+
+    supports_statement_cache = True
+
+    def connect(self, *conninfo: Any, **arguments: Any) -> Any:
+        pool, context = arguments.pop("pool"), arguments.pop("context")
+        if arguments or any(conninfo):
+            raise TypeError(
+                "this engine borrows from a syncpool pool, and would ignore its URL and connect arguments: "
+                "give them to the pool instead"
+            )
+        conn = pool.getconn(label="SQLAlchemy")
+        try:
+            # All that is set on `conn` ends with the loan, so the pool's other borrowers see none of it.
+            conn._engine_returns_to = pool
+            conn.row_factory = tuple_row
+            if issubclass(conn.cursor_factory, psycopg.RawCursor):
+                conn.cursor_factory = psycopg.Cursor
+            if conn.autocommit:  # or rollback() would undo nothing
+                conn.autocommit = False
+            self._copy_adapters(context, conn)
+        except BaseException:
+            pool.putconn(conn)
+            raise
+        return conn
+
+    def _copy_adapters(self, context: AdaptersMap, conn: psycopg.Connection[Any]) -> None:
+        """Add the engine's adapters to those that the pool's `configure` has registered."""
+        loaded = ["json", "jsonb"] if self._json_deserializer else []
+        if self._native_inet_types is False:
+            loaded += ["inet", "cidr"]
+        for name in loaded:
+            oid = context.types[name].oid
+            for format in Format:
+                if loader := context.get_loader(oid, format):
+                    conn.adapters.register_loader(oid, loader)
+        if self._json_serializer:
+            for cls in (Json, Jsonb):
+                for style in (PyFormat.BINARY, PyFormat.TEXT):
+                    conn.adapters.register_dumper(cls, context.get_dumper(cls, style))
+        if hstore := context.types.get("hstore"):  # found at the engine's first connect
+            register_hstore(hstore, conn)
+
+    def do_close(self, dbapi_connection: Any) -> None:
+        if (pool := vars(dbapi_connection).pop("_engine_returns_to", None)) is not None:
+            pool.putconn(dbapi_connection)
+        else:
+            self.do_terminate(dbapi_connection)
+
+    def do_terminate(self, dbapi_connection: Any) -> None:
+        dbapi_connection.close()
+
+    @classmethod
+    def engine_created(cls, engine: sqlalchemy.Engine) -> None:
+        sqlalchemy.event.listen(engine, "soft_invalidate", _replace_on_return)
+        sqlalchemy.event.listen(engine, "reset", _skip_restoring)
+
+
+def _replace_on_return(conn: Any, record: object, error: object) -> None:
+    vars(conn).pop("_engine_returns_to", None)
+
+
+def _skip_restoring(conn: object, record: Any, state: object) -> None:
+    """Isolation levels and the like end with the loan. In a transaction they can't be set back."""
+    if record is not None:
+        record.finalize_callback.clear()
+
+
+registry.register("postgresql.syncpool", __name__, "_Dialect")
