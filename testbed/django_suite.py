@@ -37,6 +37,7 @@ SUITES = (
 EXCUSED = {
     "backends.postgresql.tests.Tests.test_connect_pool": "expects psycopg_pool's PoolTimeout class",
     "backends.postgresql.tests.Tests.test_pooling_health_checks": "reads psycopg_pool's private _check",
+    "backends.postgresql.tests.Tests.test_pool_check_can_be_overridden": "reads the same _check",
 }
 
 

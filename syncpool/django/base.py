@@ -14,10 +14,13 @@ from django.utils.asyncio import async_unsafe
 from .. import ConnectionPool
 from . import config, pools, threads
 from .creation import DatabaseCreation
+from .schema import DatabaseSchemaEditor
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
+    creation: DatabaseCreation
     creation_class = DatabaseCreation
+    SchemaEditorClass = DatabaseSchemaEditor
     #: The process that borrowed `connection`. None if that is not from a pool.
     _borrower: int | None = None
 
@@ -86,6 +89,10 @@ class DatabaseWrapper(base.DatabaseWrapper):
             config.check_time_zone(self, self.connection.info.parameter_status("TimeZone"))
             return False
         return bool(self._configure_timezone(self.connection))  # type: ignore[attr-defined]
+
+    def prepare_database(self) -> None:
+        self.creation.finish_switch()  # the test runner migrates straight after it has changed NAME
+        super().prepare_database()
 
     def chunked_cursor(self) -> CursorWrapper:
         if config.shares_sessions(self) and self.get_autocommit():

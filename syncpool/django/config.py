@@ -38,14 +38,17 @@ def shares_sessions(wrapper: DatabaseWrapper) -> bool:
     return pool_options(wrapper).get("pooler") == "transaction"
 
 
-def make_pool(wrapper: DatabaseWrapper) -> ConnectionPool[Any]:
-    """The pool keeps `wrapper`, whose settings must never change, and asks it for each connect."""
+def check_max_age(wrapper: DatabaseWrapper) -> None:
     if (age := wrapper.settings_dict.get("CONN_MAX_AGE", 0)) != 0:
         raise refusal(
             wrapper,
             f"CONN_MAX_AGE is {age!r}. Pooling doesn't support persistent connections. Each thread would "
             "keep one from the others: set it to 0, and limit their age with OPTIONS['pool']['max_lifetime']",
         )
+
+
+def make_pool(wrapper: DatabaseWrapper) -> ConnectionPool[Any]:
+    """The pool keeps `wrapper`, whose settings must never change, and asks it for each connect."""
     options = {"name": wrapper.alias, **pool_options(wrapper)}
     for name, reason in _RESERVED.items():
         if name in options:

@@ -11,13 +11,19 @@ from . import pools
 
 
 class DatabaseCreation(creation.DatabaseCreation):
-    def create_test_db(self, *args: Any, **kwargs: Any) -> str:
-        real = self.connection.settings_dict["NAME"]
+    #: The real database's name, from when the test database is made until Django has switched to it.
+    _real: str | None = None
+
+    def _create_test_db(self, *args: Any, **kwargs: Any) -> Any:
+        self._real = real = self.connection.settings_dict["NAME"]
         _leave(real)  # it may be the template
-        name = super().create_test_db(*args, **kwargs)
-        if name != real:
-            pools.close_database(real)  # another thread may have borrowed before the name changed
-        return name
+        return super()._create_test_db(*args, **kwargs)  # type: ignore[misc]
+
+    def finish_switch(self) -> None:
+        """Another thread may have borrowed from the real database up to the moment that `NAME` changed."""
+        real, self._real = self._real, None
+        if real is not None and real != self.connection.settings_dict["NAME"]:
+            pools.close_database(real)
 
     def set_as_test_mirror(self, primary_settings_dict: dict[str, Any]) -> None:
         real = self.connection.settings_dict["NAME"]

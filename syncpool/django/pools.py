@@ -13,7 +13,7 @@ from django.conf import settings
 from django.db.backends.postgresql.base import DatabaseWrapper
 
 from .. import ConnectionPool
-from .config import make_pool
+from .config import check_max_age, make_pool
 
 _DECISIVE = ("NAME", "USER", "PASSWORD", "HOST", "PORT", "OPTIONS")
 
@@ -27,6 +27,8 @@ def pool_for(wrapper: DatabaseWrapper) -> ConnectionPool[Any]:
         entry = _current.get(wrapper.alias)
         if entry and entry[0] == _recipe(wrapper) and not entry[1].closed:
             return entry[1]
+        if entry is None:
+            check_max_age(wrapper)
         frozen = type(wrapper)(_snapshot(wrapper.settings_dict), wrapper.alias)
         vars(frozen).update(timezone=wrapper.timezone, timezone_name=wrapper.timezone_name)
         pool = make_pool(frozen)

@@ -1,0 +1,32 @@
+import os
+import secrets
+
+from psycopg.conninfo import conninfo_to_dict
+
+_address = conninfo_to_dict(os.environ["DATABASE_URL"])
+
+DATABASES = {
+    "default": {
+        "ENGINE": "syncpool.django",
+        "NAME": _address.pop("dbname", ""),
+        "USER": _address.pop("user", ""),
+        "PASSWORD": _address.pop("password", ""),
+        "HOST": _address.pop("host", ""),
+        "PORT": _address.pop("port", ""),
+        "ATOMIC_REQUESTS": True,
+        "OPTIONS": {
+            **_address,
+            "pool": {
+                "max_size": 4,
+                "settings": {"statement_timeout": "5s", "idle_in_transaction_session_timeout": "10s"},
+            },
+        },
+    }
+}
+
+SECRET_KEY = secrets.token_hex()  # the shop signs nothing
+ALLOWED_HOSTS = ["localhost", "127.0.0.1"]
+INSTALLED_APPS = ["storefront"]
+ROOT_URLCONF = "storefront.urls"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+TIME_ZONE = "UTC"
