@@ -117,6 +117,9 @@ def test_errors_arrive_as_djangos(server, table):
             error_of(sql, "select 1 / 0")
 
         assert isinstance(error_of(swallow_an_error), InternalError)
+        with connection.schema_editor() as editor:
+            editor.execute("insert into t values (2)")
+            error_of(editor.execute, "select 1 / 0")
         error = error_of(connection.copy().ensure_connection)
         assert isinstance(error, OperationalError) and isinstance(error.__cause__, syncpool.PoolTimeout)
     """
@@ -145,6 +148,27 @@ def test_only_a_request_is_reported_as_a_leak(server):
         assert leaks == ["GET /slow"]
     """
     run_django(program, database(server, {"leak_threshold": 0.2}))
+
+
+def test_asgi_requests_borrow_under_their_label_and_return(server):
+    program = """
+        import asyncio
+        from django.http import HttpResponse
+        from django.test import AsyncClient
+        from django.urls import path
+        from asgiref.sync import ThreadSensitiveContext
+        labels = []
+        connection.pool.add_listener(lambda event: event.kind == "return" and labels.append(event.label))
+        urlpatterns.append(path("one", lambda request: HttpResponse(str(sql("select 1")))))
+
+        async def ask():
+            async with ThreadSensitiveContext():  # a thread for each request, as Django's handler has
+                return (await AsyncClient().get("/one")).content
+
+        assert [asyncio.run(ask()) for _ in range(3)] == [b"1"] * 3
+        until(lambda: labels == ["GET /one"] * 3)
+    """
+    run_django(program, database(server, {"max_size": 1}), ALLOWED_HOSTS=["testserver"])
 
 
 def test_a_thread_that_ends_returns_its_connection(server, table):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,8 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
+
+from testbed.gunicorn import Gunicorn
 
 from ..helpers import PATIENCE, ROOT, backends, terminate
 
@@ -34,14 +35,16 @@ def name(wrapper):
         return cursor.fetchone()[0]
 
 def borrow_and_stay():
-    stray.connect()
+    global stray
+    stray = connections["default"]
+    stray.inc_thread_sharing()
+    name(stray)
     borrowed.set()
     threading.Event().wait()
 
 for alias in connections:
     name(connections[alias])
-stray, borrowed = connections["default"].copy(), threading.Event()
-stray.inc_thread_sharing()
+borrowed = threading.Event()
 threading.Thread(target=borrow_and_stay, daemon=True).start()
 borrowed.wait()
 
@@ -80,11 +83,12 @@ def manage(environment, *arguments):
 
 def test_the_shop_sells_its_stock_exactly_once(server, environment):
     manage(environment, "migrate")
+    manage(environment, "makemigrations", "--check")
     assert manage(environment, "restock", "tea", "30") == "tea: 30\n"
     assert "Ran 2 tests" in manage(environment, "test", "--noinput")
 
     def ask(*request):
-        with closing(HTTPConnection(*listener.getsockname(), timeout=PATIENCE)) as http:
+        with closing(HTTPConnection("127.0.0.1", web.port, timeout=PATIENCE)) as http:
             http.request(*request, headers={"Content-Type": "application/x-www-form-urlencoded"})
             response = http.getresponse()
             return response.status, json.load(response)
@@ -92,20 +96,15 @@ def test_the_shop_sells_its_stock_exactly_once(server, environment):
     def buy(_):
         return ask("POST", "/products/tea/orders/", "quantity=1")[0]
 
-    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(8) as clients:
-        options = ["--preload", "--threads=8", f"--bind=fd://{listener.fileno()}", "storefront.wsgi"]
-        command = [sys.executable, "-m", "gunicorn", *options]
-        with subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()]) as gunicorn:
-            try:
-                statuses = list(clients.map(buy, range(20)))
-                sessions = backends(server)
-                assert 1 <= len(sessions) <= 4
-                terminate(server, *sessions)
-                statuses += clients.map(buy, range(20))
-                assert sorted(statuses) == [201] * 30 + [409] * 10
-                assert ask("GET", "/products/") == (200, {"tea": 0})
-            finally:
-                gunicorn.terminate()
+    with Gunicorn("storefront.wsgi", "--preload", "--threads=8", env=environment) as web:
+        with ThreadPoolExecutor(8) as clients:
+            statuses = list(clients.map(buy, range(20)))
+            sessions = backends(server)
+            assert 1 <= len(sessions) <= 4
+            terminate(server, *sessions)
+            statuses += clients.map(buy, range(20))
+        assert sorted(statuses) == [201] * 30 + [409] * 10
+        assert ask("GET", "/products/") == (200, {"tea": 0})
 
 
 @pytest.mark.parametrize(
