@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from contextlib import suppress
 from functools import partial
@@ -10,23 +11,26 @@ from typing import Any
 from . import diagnosis, leaks, process, vetting
 from .clock import Clock
 from .connector import Connector
+from .driver import green
 from .driver.ending import end_loan
 from .driver.lease import Lease, lease_class
 from .driver.session import Session
 from .events import CloseReason, EventKind
-from .loan import Borrower, Loan
+from .loan import Loan, new_borrower
 from .outage import backoff
 from .reaper import Reaper
 
 
 class Lender:
     def __init__(self, connector: Connector) -> None:
+        if warning := green.cooperate():
+            connector.reporter.log(logging.ERROR, warning)
         self.here = process.mark()
         self.connector = connector
         self.inventory = connector.inventory
         self.options = connector.options
         self.reaper = Reaper(connector)
-        self.borrower = Borrower()
+        self.borrower = new_borrower()
         self.listeners = connector.reporter.listeners
         self.lease_class = lease_class(self.options.connection_class)
         #: How long after the server last answered a connection may be lent without vetting.
@@ -38,6 +42,9 @@ class Lender:
     def find(self, loan: Loan) -> Session:
         """Wait if need be, and try connections until one is fit."""
         connector = self.connector
+        if self.reaper.patched_too_late():
+            connector.put_back(loan, Clock.now())
+            raise RuntimeError(f"pool {connector.reporter.name!r}: {green.TOO_LATE}")
         timeout, settings = loan.terms[:2]
         deadline = loan.asked + timeout
         setback = None

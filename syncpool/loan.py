@@ -18,11 +18,17 @@ if TYPE_CHECKING:
 Terms = tuple[float, dict[str, str] | None, str | None, float, CodeType, int, StackSummary | None]
 
 
-class Borrower(threading.local):
-    """Looks each thread up once, at its first loan."""
+class Borrower:
+    """Looks each thread up once, at its first loan. `new_borrower` makes it local to the thread."""
 
     def __init__(self) -> None:
         self.thread = (threading.current_thread().name, threading.get_ident())
+
+
+def new_borrower() -> Borrower:
+    base: type = threading.local  # looked up now: gevent replaces the class
+    borrower: Borrower = type("Borrower", (base,), {"__init__": Borrower.__init__})()
+    return borrower
 
 
 class Loan(Claim):

@@ -5,14 +5,17 @@ Checkouts test expiry and liveness for themselves, so nothing unfit is lent if t
 
 from __future__ import annotations
 
+import logging
+import math
 import queue
 import threading
 import weakref
 from contextlib import suppress
 
-from . import leaks, vetting
+from . import leaks, process, vetting
 from .clock import Clock
 from .connector import Connector
+from .driver import green
 from .driver.session import BUSY
 from .events import CloseReason, logger
 
@@ -26,6 +29,16 @@ class Reaper:
         #: Anything put here wakes the thread. This kind of queue is safe in finalizers and signal handlers.
         self.alarms: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.thread: threading.Thread | None = None
+        self._born_green = green.is_patched("threading")
+
+    def patched_too_late(self) -> bool:
+        """Whether gevent has replaced the kinds of lock and thread that the pool is already using."""
+        if self._born_green or not green.is_patched("threading"):
+            return False
+        if self.connector.suspect_before != math.inf:
+            self.connector.suspect_before = math.inf  # takes every checkout to the lender, which refuses it
+            self.connector.reporter.log(logging.ERROR, green.TOO_LATE)
+        return True
 
     def keep_running(self) -> None:
         if self.thread is not None or self.connector.inventory.closed:
@@ -74,6 +87,8 @@ class Reaper:
 
     def _take_post(self) -> bool:
         """Of threads started at the same moment, one stays. So no interrupt can leave the pool with none."""
+        if self.patched_too_late():
+            return False
         with self.connector.inventory.lock:
             if self.thread is None:
                 self.thread = threading.current_thread()
@@ -81,6 +96,7 @@ class Reaper:
 
 
 def _run(ref: weakref.ref[Reaper], alarms: queue.SimpleQueue[object], interval: float) -> None:
+    here = process.mark()
     while (reaper := ref()) is not None and reaper._take_post() and not reaper.connector.inventory.closed:
         try:
             reaper.sweep()
@@ -89,3 +105,4 @@ def _run(ref: weakref.ref[Reaper], alarms: queue.SimpleQueue[object], interval: 
         del reaper
         with suppress(queue.Empty):
             alarms.get(timeout=interval)
+        green.stay_in(here)
