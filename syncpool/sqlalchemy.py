@@ -98,7 +98,7 @@ class _Dialect(PGDialect_psycopg):
     def _copy_adapters(self, context: AdaptersMap, conn: psycopg.Connection[Any]) -> None:
         """Add the engine's adapters to those that the pool's `configure` has registered."""
         loaded = ["json", "jsonb"] if self._json_deserializer else []
-        if self._native_inet_types is False:
+        if getattr(self, "_native_inet_types", None) is False:  # early 2.0 releases lack the option
             loaded += ["inet", "cidr"]
         for name in loaded:
             oid = context.types[name].oid

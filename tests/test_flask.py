@@ -13,6 +13,7 @@ from flask import Flask, Response, abort, stream_with_context
 
 import syncpool
 from syncpool.flask import SyncPool
+from testbed.pgbouncer import PgBouncer
 
 from .helpers import ROOT, ids, in_thread, one, run_python, stopped, until
 
@@ -169,6 +170,23 @@ def test_settings_last_for_the_request_and_no_longer(make):
     with app.app_context():  # so that the requests share `g`
         answers = [json.loads(app.test_client().get(f"/{tenant}").text) for tenant in (7, 0)]
     assert answers == [["7"] * 3, [None] * 3]
+
+
+def test_concurrent_tenants_stay_apart_behind_a_transaction_pooler(make, server):
+    with PgBouncer(server, default_pool_size=1) as bouncer:
+        app, db = make(url=bouncer.conninfo(), pooler="transaction", max_size=3, timeout=30)
+
+        @app.get("/<int:tenant>")
+        def view(tenant):
+            if tenant % 2:
+                db.use_settings({"app.tenant": tenant})
+            add(db, tenant)
+            return [one(db.connection, TENANT)]
+
+        with db.pool:
+            results = [in_thread(app.test_client().get, f"/{n}") for n in range(12)]
+            assert [result().json for result in results] == [[str(n) if n % 2 else None] for n in range(12)]
+    assert ids(server) == list(range(12))
 
 
 def test_a_copied_request_context_does_not_commit_for_the_view(make, server):
