@@ -8,6 +8,7 @@ from .events import CloseReason, Event, EventKind
 from .failover import FailoverPool
 from .metrics import Metrics, Timing
 from .pool import ConnectionPool
+from .sizing import recommended_pool_size
 
 __version__ = "0.1.0"
 
@@ -24,6 +25,7 @@ __all__ = [
     "PoolTimeout",
     "Timing",
     "TooManyRequests",
+    "recommended_pool_size",
 ]
 
 if TYPE_CHECKING:

@@ -47,9 +47,11 @@ def test_links_lead_to_files(page):
 
 def test_every_public_name_and_option_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
-    classes = [getattr(syncpool, name) for name in syncpool.__all__]
-    classes = [cls for cls in classes if not issubclass(cls, Exception)]
+    exports = [getattr(syncpool, name) for name in syncpool.__all__]
+    classes = [cls for cls in exports if inspect.isclass(cls) and not issubclass(cls, Exception)]
     names = {*syncpool.__all__, *syncpool.CloseReason, *syncpool.EventKind}
+    for function in filter(inspect.isfunction, exports):
+        names |= inspect.signature(function).parameters.keys()
     for cls in classes:
         if not issubclass(cls, str):
             names |= {name for name in dir(cls) if not name.startswith("_")}
