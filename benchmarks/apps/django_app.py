@@ -1,0 +1,41 @@
+"""A Django view that reads one row through the ORM, in autocommit mode and with no middleware."""
+
+from __future__ import annotations
+
+import os
+
+from django.conf import settings
+from django.core.wsgi import get_wsgi_application
+from django.db import models
+from django.http import HttpRequest, JsonResponse
+from django.urls import path
+from psycopg.conninfo import conninfo_to_dict
+
+SOURCE, SIZE = os.environ["BENCH_SOURCE"], int(os.environ["BENCH_SIZE"])
+
+options: dict[str, object] = {**conninfo_to_dict(os.environ["BENCH_URL"])}
+if SOURCE != "no pool":
+    options["pool"] = {"min_size": SIZE, "max_size": SIZE}
+engine = "syncpool.django" if SOURCE == "syncpool" else "django.db.backends.postgresql"
+settings.configure(
+    ALLOWED_HOSTS=["127.0.0.1"],
+    DATABASES={"default": {"ENGINE": engine, "NAME": options.pop("dbname"), "OPTIONS": options}},
+    ROOT_URLCONF=__name__,
+)
+app = get_wsgi_application()
+
+
+class Item(models.Model):
+    id: models.IntegerField[int, int] = models.IntegerField(primary_key=True)
+    name: models.TextField[str, str] = models.TextField()
+
+    class Meta:
+        app_label = "bench"
+        db_table = "bench_items"
+
+
+def item(request: HttpRequest, number: int) -> JsonResponse:
+    return JsonResponse({"name": Item._default_manager.get(id=number).name})
+
+
+urlpatterns = [path("items/<int:number>", item)]

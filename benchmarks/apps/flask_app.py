@@ -1,0 +1,44 @@
+"""A Flask view that reads one row in a transaction."""
+
+from __future__ import annotations
+
+import os
+
+import psycopg
+import psycopg_pool
+from flask import Flask
+
+from syncpool.flask import SyncPool
+
+URL, SOURCE, SIZE = os.environ["BENCH_URL"], os.environ["BENCH_SOURCE"], int(os.environ["BENCH_SIZE"])
+
+app = Flask(__name__)
+
+
+def read(conn: psycopg.Connection, number: int) -> dict[str, str]:
+    ((name,),) = conn.execute("select name from bench_items where id = %s", [number]).fetchall()
+    return {"name": name}
+
+
+if SOURCE == "syncpool":
+    app.config.update(SYNCPOOL_URL=URL, SYNCPOOL_MIN_SIZE=SIZE, SYNCPOOL_MAX_SIZE=SIZE)
+    db = SyncPool(app)
+
+    def item(number: int) -> dict[str, str]:
+        return read(db.connection, number)
+
+elif SOURCE == "psycopg_pool":
+    pool = psycopg_pool.ConnectionPool(URL, min_size=SIZE, open=True)
+
+    def item(number: int) -> dict[str, str]:
+        with pool.connection() as conn:
+            return read(conn, number)
+
+else:
+
+    def item(number: int) -> dict[str, str]:
+        with psycopg.connect(URL) as conn:
+            return read(conn, number)
+
+
+app.add_url_rule("/items/<int:number>", view_func=item)
