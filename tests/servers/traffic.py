@@ -5,7 +5,7 @@ import itertools
 import json
 from contextlib import closing, contextmanager
 
-from ..helpers import ids, in_thread, stopped, until
+from ..helpers import backends, ids, in_thread, stopped, until
 
 CALLERS = 8
 
@@ -47,6 +47,9 @@ class Traffic:
     def restart_database(self, workers):
         """The processes that served before the restart must all serve after it."""
         self.until(lambda: len(self.pids()) == workers and len(self.answers) >= 40)
+        if self.was_preloaded():
+            session = next(answer for _, answer in self.answers if answer)["import"][1]
+            assert int(session.split()[0]) in backends(self.server), "a child ended its parent's session"
         with stopped(self.server):
             mark = len(self.answers) + CALLERS  # past any that were already on their way
         self.until(lambda: len(self.pids(mark)) == workers and len(self.answers) >= mark + 40)
