@@ -3,11 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from .errors import CommitOutcomeUnknown, ConnectionRejected, PoolClosed, PoolTimeout, TooManyRequests
+from .errors import (
+    CommitOutcomeUnknown,
+    ConnectionRejected,
+    NoReplica,
+    PoolClosed,
+    PoolTimeout,
+    TooManyRequests,
+)
 from .events import CloseReason, Event, EventKind
 from .failover import FailoverPool
 from .metrics import Metrics, Timing
 from .pool import ConnectionPool
+from .router import Router, RouterMetrics, ServerMetrics
 from .sizing import recommended_pool_size
 
 __version__ = "0.1.0"
@@ -21,8 +29,12 @@ __all__ = [
     "EventKind",
     "FailoverPool",
     "Metrics",
+    "NoReplica",
     "PoolClosed",
     "PoolTimeout",
+    "Router",
+    "RouterMetrics",
+    "ServerMetrics",
     "Timing",
     "TooManyRequests",
     "recommended_pool_size",

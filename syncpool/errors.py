@@ -23,6 +23,10 @@ class CommitOutcomeUnknown(OperationalError):
     """The connection was lost with a commit in flight. The work may or may not be committed."""
 
 
+class NoReplica(OperationalError):
+    """No replica can serve a read, and ``fallback=False`` keeps it off the primary."""
+
+
 def one_line(error: object) -> str:
     """Give text from a server or a callback in a form that is safe in a log line or on a terminal."""
     text = " ".join(str(error).split()) or type(error).__name__

@@ -26,7 +26,7 @@ from .clock import Clock
 from .connector import Connector
 from .driver import target
 from .driver.lease import Lease
-from .driver.oneshot import ping, run_query
+from .driver.oneshot import ask, run_query
 from .driver.session import disown_inherited
 from .errors import PoolClosed
 from .events import Listener, Reporter
@@ -290,7 +290,7 @@ class ConnectionPool(Generic[Conn]):
     @staticmethod
     def check_connection(conn: psycopg.Connection[Any]) -> None:
         """Raise unless the connection answers. As the `check` option it means ``ping_after=0``."""
-        ping(conn)
+        ask(conn, b"")
 
     def reconnect_failed(self) -> None:
         """Called after each `reconnect_timeout` of failed connects. The pool goes on trying."""

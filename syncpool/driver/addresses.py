@@ -6,6 +6,7 @@ import socket
 from typing import NamedTuple
 
 import psycopg
+from psycopg.pq.abc import PGconn
 
 from ..errors import one_line
 from .target import Target
@@ -39,7 +40,11 @@ def entries(target: Target) -> list[Address]:
     return [
         Address(host.strip(), ip.strip(), port.strip() or "5432")
         for host, ip, port in zip(*columns, strict=True)
-    ]
+    ] + [Address(*address) for address in target.also]
+
+
+def reached(pgconn: PGconn) -> Address:
+    return Address(pgconn.host.decode(), pgconn.hostaddr.decode(), pgconn.port.decode())
 
 
 def check_wants_primary(target: Target) -> None:

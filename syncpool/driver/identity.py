@@ -9,9 +9,10 @@ from psycopg.pq.abc import PGresult
 
 from .session import Session
 
+STANDBY = "is a standby"
 # By SQL, because a pooler replays an old greeting. A client or a role that is read-only by its own choice
 # says nothing about the server. A standby would refuse a default of SERIALIZABLE.
-_ROLE = b"""set transaction isolation level read committed; select
+ROLE = b"""set transaction isolation level read committed; select
 case when pg_catalog.pg_is_in_recovery() then 'is a standby'
      when not pg_catalog.current_setting('default_transaction_read_only')::bool then ''
      when (select source from pg_catalog.pg_settings where name = 'default_transaction_read_only')
@@ -20,7 +21,7 @@ case when pg_catalog.pg_is_in_recovery() then 'is a standby'
 extract(epoch from pg_catalog.pg_postmaster_start_time())"""
 # The name of the WAL file has the present timeline, where the control file trails a promotion.
 _WITH_HISTORY = (
-    _ROLE
+    ROLE
     + b""",
 (select system_identifier from pg_catalog.pg_control_system()),
 case when not pg_catalog.pg_is_in_recovery()
@@ -52,7 +53,7 @@ def identify(session: Session, deadline: float) -> Identity:
     except psycopg.Error as error:
         if error.sqlstate not in _WITHHELD:  # after a passing error, the server would seem to be another
             raise
-    session.question = _ROLE  # some managed services withhold the WAL functions
+    session.question = ROLE  # some managed services withhold the WAL functions
     return ask(session, deadline)
 
 

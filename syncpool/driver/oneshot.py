@@ -1,4 +1,4 @@
-"""Whole exchanges of one round trip: `query()` with its commit and reset, and a ping."""
+"""Whole exchanges of one round trip: `query()` with its commit and reset, and a bare question."""
 
 from __future__ import annotations
 
@@ -38,17 +38,18 @@ def run_query(lease: Lease, query: Any, params: Params | None, options: Options)
         ) from error
 
 
-def ping(conn: psycopg.Connection[Any]) -> None:
+def ask(conn: psycopg.Connection[Any], sql: bytes) -> PGresult:
     """Make one round trip on any connection, without starting a transaction."""
 
-    def exchange() -> PQGen[None]:
+    def exchange() -> PQGen[PGresult]:
         results: list[PGresult] = []
-        conn.pgconn.send_query(b"")
+        conn.pgconn.send_query(sql)
         yield from wire.answers(conn.pgconn, results)
         wire.raise_first_error(conn.pgconn, results)
+        return results[-1]
 
     with conn.lock:
-        conn.wait(exchange())
+        return conn.wait(exchange())
 
 
 def _pipelined(

@@ -42,10 +42,8 @@ def open_session(
     target: Target, options: Options, admit: Callable[[Session], object] | None = None
 ) -> Session:
     """`admit` sees the session before anything is set on it, and raises if its server won't do."""
-    session = open_bare(target, options)
+    session = open_bare(target, options, admit)
     try:
-        if admit:
-            admit(session)
         session.pooler = options.pooler
         (_set_up_shared if options.pooler == "transaction" else _set_up)(session, target, options)
         session.heard_at = Clock.now()
@@ -57,13 +55,15 @@ def open_session(
     return session
 
 
-def open_bare(target: Target, options: Options) -> Session:
+def open_bare(target: Target, options: Options, admit: Callable[[Session], object] | None = None) -> Session:
     conn = _connect(target, options)
     try:
         vars(conn)["_pool"] = None  # its presence stops psycopg from warning when a pool is never closed
         session = Session(conn, target.silence_limit)
         if type(conn) is not psycopg.Connection:  # its connect() may have left a transaction open
             _run_callback(session, lambda conn: None, target.connect_timeout)
+        if admit:
+            admit(session)
     except BaseException:
         conn.pgconn.finish()
         raise

@@ -45,6 +45,8 @@ class Target:
     effective: dict[str, str] = field(default_factory=dict)
     #: When a function was asked for them, where it matters which answer is the newer.
     read_at: float = 0.0
+    #: More servers to try with the same login, as (host, IP address, port).
+    also: tuple[tuple[str, str, str], ...] = ()
 
     @property
     def connect_timeout(self) -> float:

@@ -19,7 +19,7 @@ from ..connector import Connector
 from ..driver import addresses, identity
 from ..driver.addresses import Address
 from ..driver.identity import Identity
-from ..driver.opening import open_session
+from ..driver.opening import open_bare, open_session
 from ..driver.session import Session
 from ..driver.target import Target
 from ..errors import ConnectionRejected, one_line
@@ -80,7 +80,7 @@ class Follower(Connector):
     def probe(self, slot: Slot[Session], deadline: float) -> None:
         session, asked = slot.resource, Clock.now()
         seen = identity.ask(session, deadline)
-        if objection := self._witness(slot, None, seen, asked):
+        if objection := self.witness(slot, None, seen, asked):
             session.spoil(CloseReason.DRAINED, f"the server {objection}")
             raise psycopg.OperationalError(session.last_words)
 
@@ -134,11 +134,17 @@ class Follower(Connector):
                 self.reporter.log(logging.WARNING, f"not following {address}, which {why}")
         return generation
 
-    def _open(self, attempt: Attempt, target: Target) -> Session:
+    def open_spare(self, ticket: Attempt) -> Session:
+        """Connect to the primary outside the pool. `ticket` gets the generation that this is good for."""
+        return self._open(ticket, self.read_target(), open_bare)
+
+    def _open(
+        self, attempt: Attempt, target: Target, opener: Callable[..., Session] = open_session
+    ) -> Session:
         address, target = self._route(attempt, target)
         attempt.overdue = Clock.now() + target.patience
         try:
-            return open_session(target, self.options, partial(self._admit, attempt, address, target))
+            return opener(target, self.options, partial(self._admit, attempt, address, target))
         except psycopg.Error as error:
             with self.inventory.lock:
                 if attempt.generation == self.inventory.generation and not isinstance(
@@ -183,10 +189,10 @@ class Follower(Connector):
         """Comes before `configure`, which may not work on a standby."""
         asked = Clock.now()
         seen = identity.identify(session, asked + target.connect_timeout)
-        if objection := self._witness(attempt, Primary(address, seen, target), seen, asked):
+        if objection := self.witness(attempt, Primary(address, seen, target), seen, asked):
             raise psycopg.OperationalError(f"no server takes writes: {address} {objection}")
 
-    def _witness(
+    def witness(
         self, source: Attempt | Slot[Session], new: Primary | None, seen: Identity, asked: float
     ) -> str:
         """Take in what one of the pool's own connections has found. Gives why it is not to be used."""

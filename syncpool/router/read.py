@@ -1,0 +1,151 @@
+"""The `with` block of one read: which server it goes to, under one deadline."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import psycopg
+
+from ..block import Block, roll_back_and_return
+from ..clock import Clock
+from ..driver import positions
+from ..driver.identity import STANDBY
+from ..driver.lease import Lease
+from ..driver.positions import Position
+from ..errors import ConnectionRejected, NoReplica, PoolTimeout
+from ..events import CloseReason
+from ..loan import Terms
+from ..vetting import LEAST_PROBE_TIME, MAX_PATIENCE
+from .metrics import Fallback
+from .primary import PrimaryPool
+from .replica import Replica, ReplicaPool
+from .watch import Watch
+
+READ_ONLY = {"default_transaction_read_only": "on"}
+_check_out = Block.__enter__
+
+
+class Read(Block):
+    __slots__ = ("after", "fallback", "max_lag", "primary", "watch", "wishes")
+    after: Position | None
+    fallback: bool
+    max_lag: float | None
+    primary: PrimaryPool
+    watch: Callable[[], Watch]
+    wishes: Terms
+
+    def __enter__(self) -> Any:
+        watch, wishes = self.watch(), self.wishes
+        now = watch.used_at = Clock.now()
+        deadline = now + wishes[0]
+        tried: list[Replica] = []
+        reason: Fallback | None = None
+        has_woken = False
+        while True:
+            choice = self._choose(watch, now, tried) if watch.awake else None
+            if choice is None:
+                if has_woken or tried:
+                    return self._fall_back(watch, reason, deadline)
+                watch.wake(deadline, to_read=True)
+                has_woken = True
+            else:
+                replica, self.pool = choice
+                inventory = replica.inventory
+                # A full pool is only busy. Any other wait may be for a dead server, so time is kept back.
+                is_full = not inventory.idle and len(inventory.slots) >= inventory.max_size
+                self.terms = ((deadline - now) / (1 if is_full else 2), *wishes[1:])
+                try:
+                    lease = _check_out(self)
+                except (PoolTimeout, ConnectionRejected) as error:
+                    if is_full and isinstance(error, PoolTimeout):
+                        raise
+                    reason = reason or "unavailable"
+                else:
+                    if self.after is None or self._has_reached(replica, lease, self.after, deadline):
+                        return lease
+                    reason = "behind_token"
+                tried.append(replica)
+            now = min(Clock.now(), deadline)
+
+    def _choose(self, watch: Watch, now: float, tried: list[Replica]) -> tuple[Replica, ReplicaPool] | None:
+        """The least busy of the fit ones. One that is known to have reached the token comes first."""
+        replicas, max_lag, after = watch.replicas, self.max_lag, self.after
+        turn = watch.turn = watch.turn + 1
+        best, least = None, math.inf
+        for index in range(turn, turn + len(replicas)):
+            choice = replicas[index % len(replicas)]
+            replica = choice[0]
+            if now >= (replica.fit_until if max_lag is None else replica.lag.usable_until(max_lag)):
+                continue
+            inventory = replica.inventory
+            load = len(inventory.slots) - len(inventory.idle) + len(inventory.waiters)
+            if after is not None:
+                if replica.server is None or after[:2] != (
+                    replica.server[1].cluster,
+                    replica.server[1].timeline,
+                ):
+                    continue
+                if replica.lag.replayed < after.lsn:
+                    load += inventory.max_size
+            if load < least and replica not in tried:
+                best, least = choice, load
+        return best
+
+    def _has_reached(self, replica: Replica, lease: Lease, token: Position, deadline: float) -> bool:
+        """If it hasn't, the lease is returned."""
+        session, reached = lease._session, False
+        assert session is not None
+        try:
+            with replica.inventory.lock:  # so that both are of one look
+                known, replayed = replica.server, replica.lag.replayed
+            if known and (known[1].cluster, known[1].timeline) == token[:2] and replayed >= token.lsn:
+                reached = True
+            else:
+                now = Clock.now()
+                patience = min(max((deadline - now) / 2, LEAST_PROBE_TIME), MAX_PATIENCE)
+                server, replayed = positions.progress(session, now + patience)
+                is_same = server.refusal == STANDBY and (server.cluster, server.timeline) == token[:2]
+                reached = is_same and replayed >= token.lsn
+        except psycopg.Error as error:
+            session.spoil(CloseReason.LOST if session.is_lost else CloseReason.UNRESPONSIVE, error)
+        except BaseException:
+            session.spoil(CloseReason.INTERRUPTED)
+            raise
+        finally:
+            if not reached:
+                roll_back_and_return(lease, strictly=False)
+        return reached
+
+    def _fall_back(self, watch: Watch, reason: Fallback | None, deadline: float) -> Any:
+        history = watch.sampler.history
+        if self.after is not None and history.samples and self.after[:2] != history[:2]:
+            reason = "foreign_token"
+        elif reason is None:
+            reason = (
+                "lagging"
+                if any(replica.role == "replica" for replica, _ in watch.replicas)
+                else "unavailable"
+            )
+        watch.count(reason)
+        if not self.fallback:
+            raise NoReplica(self._excuse(watch, reason))
+        settings = self.wishes[1]
+        self.pool = self.primary
+        self.terms = (max(0.0, deadline - Clock.now()), {**(settings or {}), **READ_ONLY}, *self.wishes[2:])
+        lease = _check_out(self)
+        lease._read_only, lease._begin_statement = True, b""
+        return lease
+
+    def _excuse(self, watch: Watch, reason: Fallback) -> str:
+        now = Clock.now()
+        states = [
+            f"\n  {replica.reporter.name} "
+            + (f"is {replica.lag.at(now):.1f} s behind" if replica.role == "replica" else replica.why)
+            for replica, _ in watch.replicas
+        ]
+        return (
+            f"pool {self.primary.name!r}: no replica can serve this read ({reason}), and fallback=False "
+            f"keeps it off the primary. Try again later, or allow more lag.{''.join(states)}"
+        )

@@ -1,0 +1,115 @@
+"""One replica's pool, and what is known of its server.
+
+Every connection goes to the very server that is measured, which is a stronger thing than its name.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import queue
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import psycopg
+
+from ..clock import Clock
+from ..connector import Connector
+from ..driver import addresses, identity
+from ..driver.addresses import Address
+from ..driver.identity import Identity
+from ..driver.opening import open_session
+from ..driver.session import Session
+from ..driver.target import Target
+from ..errors import ConnectionRejected, one_line
+from ..events import CloseReason, Reporter
+from ..inventory import Attempt
+from ..options import Options
+from ..pool import ConnectionPool
+from .lag import Lag
+from .metrics import Role
+
+
+class Replica(Connector):
+    def __init__(self, options: Options, reporter: Reporter, on_long_outage: Callable[[], object]) -> None:
+        super().__init__(options, reporter, on_long_outage)
+        #: Anything put here has the server looked at.
+        self.alarms: queue.SimpleQueue[object] = queue.SimpleQueue()
+        # Written under the inventory's lock, and read without it.
+        self.role: Role = "unknown"
+        self.why = "has not been checked yet"
+        self.server: tuple[Address, Identity] | None = None
+        self.lag = Lag()
+        #: Until then it serves reads on the router's own `max_lag`.
+        self.fit_until = -math.inf
+        self.checked_at = -math.inf
+
+    def found(self, address: Address, server: Identity) -> None:
+        """Connections to any other server than this one are retired."""
+        with self.inventory.lock:
+            old, self.server = self.server, (address, server)
+            if old is None or old[1].is_same_server(server):
+                return
+            self.lag, self.fit_until = Lag(), -math.inf
+            idle = self.inventory.retire()
+        self.discard_all(idle, CloseReason.DRAINED)
+
+    def measured(self, lag: Lag, max_lag: float) -> None:
+        with self.inventory.lock:
+            was_out = self.lag.benched or self.role not in ("replica", "unknown")
+            begins_to_lag = lag.benched and not self.lag.benched
+            self.role, self.lag = "replica", lag
+            self.fit_until = -math.inf if lag.benched else lag.usable_until(max_lag)
+        if begins_to_lag:
+            behind = lag.at(Clock.now())
+            self.reporter.log(logging.WARNING, f"not using the replica, which is {behind:.1f} s behind")
+        elif was_out and not lag.benched:
+            self.reporter.log(logging.WARNING, "the replica is back")
+        if self.outage.error and not self.outage.rejected:
+            self.hurry()
+
+    def rule_out(self, role: Role, why: str) -> None:
+        """Callers who are waiting for it are sent on, to try another server."""
+        with self.inventory.lock:
+            is_news = role != self.role
+            self.role, self.why, self.lag, self.fit_until = role, why, Lag(), -math.inf
+            self.inventory.refuse(ConnectionRejected(f"the replica {why}"), math.inf)
+        if is_news and role != "unknown":
+            self.reporter.log(logging.WARNING, f"not using the replica, which {why}")
+
+    def suspect(self, reason: CloseReason | None) -> None:
+        super().suspect(reason)
+        if reason is CloseReason.UNRESPONSIVE:
+            self.fit_until = -math.inf
+        if reason:
+            self.alarms.put(None)
+
+    def _open(self, attempt: Attempt, target: Target) -> Session:
+        assert self.server is not None  # nobody borrows before the first look
+        address, expected = self.server
+        session = open_session(
+            addresses.aimed(target, address), self.options, partial(_admit, expected, target.connect_timeout)
+        )
+        session.template.update(_read_only=True, _begin_statement=b"")
+        return session
+
+    def _failed(self, attempt: Attempt, error: Exception, started: float) -> None:
+        if attempt.generation == self.inventory.generation and not self.inventory.slots:
+            self.rule_out("down", f"can't be reached: {one_line(error)}")
+        if self.outage.error is None:  # once, as a good look brings the next attempt forward
+            self.alarms.put(None)
+        super()._failed(attempt, error, started)
+
+
+def _admit(expected: Identity, limit: float, session: Session) -> None:
+    if not identity.identify(session, Clock.now() + limit).is_same_server(expected):
+        raise psycopg.OperationalError(
+            "the address led to another server than the one that was measured. If it is a load balancer's, "
+            "list each replica on its own."
+        )
+
+
+class ReplicaPool(ConnectionPool[Any]):
+    def _connector(self) -> Connector:
+        return Replica(*self._connector_arguments())
