@@ -17,7 +17,7 @@ from testbed.programs import program
 from .timing import Sample
 
 APPS = {"Flask": "benchmarks.apps.flask_app:app", "Django": "benchmarks.apps.django_app:app"}
-SOURCES = ("syncpool", "psycopg_pool", "no pool")
+SOURCES = ("syncpool", "psycopg_pool", "psycopg_pool, safe", "no pool")
 #: Processes, and the threads in each. A pool has one connection for each thread.
 WORKERS = {"sync": (2, 1), "gthread": (1, 4)}
 CLIENTS = 8
@@ -26,7 +26,7 @@ _MILLISECONDS = {"us": 0.001, "ms": 1.0, "s": 1000.0}
 
 
 def requests(server: Server, rounds: int, seconds: int = 1) -> Table:
-    """Takes about 12 * (`rounds` + 1) * `seconds`. wrk counts in whole seconds."""
+    """Takes about 16 * (`rounds` + 1) * `seconds`. wrk counts in whole seconds."""
     table = Table("App", "Workers", "Connections", "Per second", "p99, ms", "syncpool ÷ this")
     table.title = f"One-query view under gunicorn: {CLIENTS} clients"
     server.sql("create table bench_items (id int primary key, name text not null)")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
 from django.db import models
@@ -11,15 +9,22 @@ from django.http import HttpRequest, JsonResponse
 from django.urls import path
 from psycopg.conninfo import conninfo_to_dict
 
-SOURCE, SIZE = os.environ["BENCH_SOURCE"], int(os.environ["BENCH_SIZE"])
+from .choice import SAFE, SIZE, SOURCE, URL, reset
 
-options: dict[str, object] = {**conninfo_to_dict(os.environ["BENCH_URL"])}
+options: dict[str, object] = {**conninfo_to_dict(URL)}
 if SOURCE != "no pool":
-    options["pool"] = {"min_size": SIZE, "max_size": SIZE}
+    options["pool"] = {"min_size": SIZE, "max_size": SIZE, **({"reset": reset} if SAFE else {})}
 engine = "syncpool.django" if SOURCE == "syncpool" else "django.db.backends.postgresql"
 settings.configure(
     ALLOWED_HOSTS=["127.0.0.1"],
-    DATABASES={"default": {"ENGINE": engine, "NAME": options.pop("dbname"), "OPTIONS": options}},
+    DATABASES={
+        "default": {
+            "ENGINE": engine,
+            "NAME": options.pop("dbname"),
+            "OPTIONS": options,
+            "CONN_HEALTH_CHECKS": SAFE,
+        }
+    },
     ROOT_URLCONF=__name__,
 )
 app = get_wsgi_application()

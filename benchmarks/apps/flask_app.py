@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-
 import psycopg
 import psycopg_pool
 from flask import Flask
 
 from syncpool.flask import SyncPool
 
-URL, SOURCE, SIZE = os.environ["BENCH_URL"], os.environ["BENCH_SOURCE"], int(os.environ["BENCH_SIZE"])
+from .choice import SAFE, SIZE, SOURCE, URL, reset
 
 app = Flask(__name__)
 
@@ -27,8 +25,11 @@ if SOURCE == "syncpool":
     def item(number: int) -> dict[str, str]:
         return read(db.connection, number)
 
-elif SOURCE == "psycopg_pool":
-    pool = psycopg_pool.ConnectionPool(URL, min_size=SIZE, open=True)
+elif SOURCE.startswith("psycopg_pool"):
+    check = psycopg_pool.ConnectionPool.check_connection if SAFE else None
+    pool = psycopg_pool.ConnectionPool(
+        URL, min_size=SIZE, open=True, check=check, reset=reset if SAFE else None
+    )
 
     def item(number: int) -> dict[str, str]:
         with pool.connection() as conn:
