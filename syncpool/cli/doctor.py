@@ -1,0 +1,122 @@
+"""`syncpool doctor`: runs the checks, and has those of the path to the server."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from rich.table import Table
+
+from .activity import idle_in_transaction, oldest_snapshot, timeouts
+from .capacity import connections, memory
+from .findings import Finding, Visit
+from .link import Link, Refused
+from .output import Failure, counted, show, text
+from .replication import replica_lag
+
+SLOW_CONNECT_MS = 1000
+SLOW_ROUND_TRIP_MS = 10
+_STYLES = {"ok": "green", "advice": "yellow", "problem": "bold red", "unseen": "cyan"}
+
+
+def connect_cost(visit: Visit) -> Finding:
+    connects, trips = [visit.link.connect_seconds], []
+    with suppress(Failure):  # we may hold the last free slot
+        for _ in range(2):
+            with Link(visit.conninfo) as link:
+                connects.append(link.connect_seconds)
+    for _ in range(9):
+        started = time.perf_counter()
+        visit.link.execute(b"select 1")
+        trips.append(time.perf_counter() - started)
+    connect, trip = statistics.median(connects) * 1000, statistics.median(trips) * 1000
+    data = {"connect_ms": connect, "round_trip_ms": trip}
+    summary = (
+        f"A connect takes {connect:,.1f} ms and a round trip {trip:,.2f} ms, so each reuse of a connection "
+        f"saves the time of {connect / trip:,.0f} round trips."
+    )
+    remedies = []
+    if connect >= SLOW_CONNECT_MS:
+        remedies.append("Raise min_size and max_idle, so that callers seldom wait for a connect.")
+    if trip >= SLOW_ROUND_TRIP_MS:
+        remedies.append("Run the application nearer the server, and use pool.query() for single statements.")
+    return Finding("advice" if remedies else "ok", summary, " ".join(remedies) or None, data)
+
+
+def pooler(visit: Visit) -> Finding:
+    data = {"detected": visit.pooled}
+    if not visit.pooled:
+        return Finding("ok", "No pooler was detected in the path.", None, data)
+    remedy = "Give the pool pooler='transaction' or pooler='session', to match its pool_mode."
+    return Finding("advice", "A pooler such as PgBouncer is in the path.", remedy, data)
+
+
+def server_role(visit: Visit) -> Finding:
+    (data,) = visit.link.rows(
+        "select current_setting('server_version') as version, pg_is_in_recovery() standby, "
+        "current_setting('default_transaction_read_only')::bool read_only"
+    )
+    summary = f"PostgreSQL {data['version'].split()[0]}, a {'standby' if visit.standby else 'primary'}"
+    if visit.standby:
+        remedy = "To write, connect to the primary, or list every host and use FailoverPool."
+        return Finding("advice", f"{summary}, which takes no writes.", remedy, data)
+    if data["read_only"]:
+        remedy = "To write, turn off default_transaction_read_only for the role, database or server."
+        return Finding("advice", f"{summary}, where transactions are read-only by default.", remedy, data)
+    return Finding("ok", f"{summary}.", None, data)
+
+
+# The connects of connect_cost come last, so that they aren't counted among the server's sessions.
+CHECKS = (
+    connections,
+    memory,
+    idle_in_transaction,
+    oldest_snapshot,
+    timeouts,
+    server_role,
+    replica_lag,
+    pooler,
+    connect_cost,
+)
+
+
+def examine(conninfo: str, **terms: Any) -> dict[str, Any]:
+    findings = []
+    with Link(conninfo) as link:
+        (facts,) = link.rows(
+            "select pg_is_in_recovery() standby, pg_has_role('pg_read_all_stats', 'usage') privileged"
+        )
+        visit = Visit(conninfo, link, pooled=link.is_pooled(), **facts, **terms)
+        for check in CHECKS:
+            try:
+                finding = check(visit)
+            except Refused as error:
+                if check is connections or error.sqlstate != "42501":
+                    raise Failure(f"could not check {check.__name__}: {error}") from None
+                remedy = "Grant this role what the server refused, or run this as another."
+                finding = Finding("unseen", f"The server refused this check: {error}.", remedy)
+            findings.append({"check": check.__name__, **asdict(finding)})
+    statuses = {finding["status"] for finding in findings}
+    status = next((status for status in ("problem", "advice") if status in statuses), "ok")
+    return {"status": status, "findings": findings}
+
+
+def present(report: dict[str, Any]) -> None:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for finding in report["findings"]:
+        status, name = finding["status"], finding["check"].replace("_", " ").capitalize()
+        table.add_row(
+            text(status, _STYLES[status]), text(f"{name}:", "bold") + " " + text(finding["summary"])
+        )
+        if finding["remedy"]:
+            table.add_row("", text("Remedy:", "bold") + " " + text(finding["remedy"]))
+    count = [finding["status"] for finding in report["findings"]].count
+    tally = (
+        f"{counted(count('problem'), 'problem')}, {count('advice')} with advice, {count('unseen')} unseen."
+    )
+    show(table, "", tally)
