@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from .advice import Advice
 from .errors import (
     CommitOutcomeUnknown,
     ConnectionRejected,
@@ -12,15 +13,14 @@ from .errors import (
     TooManyRequests,
 )
 from .events import CloseReason, Event, EventKind
-from .failover import FailoverPool
+from .health import Health
 from .metrics import Metrics, Timing
 from .pool import ConnectionPool
-from .router import Router, RouterMetrics, ServerMetrics
-from .sizing import recommended_pool_size
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Advice",
     "CloseReason",
     "CommitOutcomeUnknown",
     "ConnectionPool",
@@ -28,6 +28,7 @@ __all__ = [
     "Event",
     "EventKind",
     "FailoverPool",
+    "Health",
     "Metrics",
     "NoReplica",
     "PoolClosed",
@@ -43,10 +44,26 @@ __all__ = [
 if TYPE_CHECKING:
     from . import flask as flask
     from . import sqlalchemy as sqlalchemy
+    from .failover import FailoverPool
+    from .router import Router, RouterMetrics, ServerMetrics
+    from .sizing import recommended_pool_size
 else:
+    # Imported on first use: an integration needs its extra, and a short script shouldn't wait for the rest.
+    _INTEGRATIONS = ("flask", "opentelemetry", "prometheus", "sqlalchemy")
+    _HOMES = {
+        "FailoverPool": "failover",
+        "Router": "router",
+        "RouterMetrics": "router",
+        "ServerMetrics": "router",
+        "recommended_pool_size": "sizing",
+    }
 
     def __getattr__(name):
-        """An integration is imported on first use, since each needs an extra."""
-        if name in ("flask", "sqlalchemy"):
+        if name in _INTEGRATIONS:
             return importlib.import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

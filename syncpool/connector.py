@@ -6,7 +6,9 @@ import logging
 import threading
 from collections.abc import Callable
 
+from . import process
 from .clock import Clock
+from .driver import green
 from .driver.opening import open_session
 from .driver.session import Session
 from .driver.target import CONNECT_TIMEOUT, Target, build_target
@@ -178,7 +180,9 @@ class Connector:
             self._threads[attempt] = threading.current_thread()
             go, starts = self._go, min(attempt.starts, self.outage.retry_at)
         try:
+            here = process.mark()
             go.wait(0 if inventory.closed else max(0.0, starts - Clock.now()))
+            green.stay_in(here)
             connected = not inventory.closed and self._connect(attempt)
             inventory.release(attempt)
             # With nobody waiting, the next try is left to the reaper. A chain of these threads would keep a

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from traceback import StackSummary
-from types import CodeType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING
 
 from .inventory import Claim
@@ -16,6 +17,12 @@ if TYPE_CHECKING:
 #: timeout, settings, label, leak_threshold; then the checkout site as code, offset and (if asked for) stack.
 #: A bare tuple, because one is made for every loan.
 Terms = tuple[float, dict[str, str] | None, str | None, float, CodeType, int, StackSummary | None]
+
+
+def calling_frame() -> FrameType:
+    """The frame that called this one's caller. A greenlet or a thread that starts in the pool has none."""
+    frame = sys._getframe(1)
+    return frame.f_back or frame
 
 
 class Borrower:
@@ -52,11 +59,14 @@ class Loan(Claim):
     def leak_threshold(self) -> float:
         return self.terms[3]
 
-    def describe(self, *, stack: bool = False) -> str:
-        code, offset, frames = self.terms[4:]
+    def site(self) -> str:
+        code, offset = self.terms[4:6]
         line = next((line for start, end, line in code.co_lines() if start <= offset < end), "?")
-        label = "" if self.label is None else f", label {self.label!r}"
-        text = f"thread {self.thread[0]!r}{label}, borrowed at {code.co_filename}:{line} in {code.co_name}"
+        label = "" if self.label is None else f"label {self.label!r}, "
+        return f"{label}borrowed at {code.co_filename}:{line} in {code.co_name}"
+
+    def describe(self, *, stack: bool = False) -> str:
+        text, frames = f"thread {self.thread[0]!r}, {self.site()}", self.terms[6]
         if stack and frames:
             text += "\n" + "".join(reversed(frames.format())).rstrip()
         return text

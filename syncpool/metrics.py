@@ -60,14 +60,14 @@ class Tally:
 
     def __init__(self, inventory: Inventory[Any]) -> None:
         self._inventory = inventory
-        self._counts: Counter[_Counted] = Counter()
+        self.counts: Counter[_Counted] = Counter()
         self._connects = Timing()
         self._wait_total = self._wait_max = 0.0
         self.closes: Counter[CloseReason] = Counter()
 
     def count(self, what: _Counted) -> None:
         with self._inventory.lock:
-            self._counts[what] += 1
+            self.counts[what] += 1
 
     def waited(self, seconds: float) -> None:
         with self._inventory.lock:
@@ -95,17 +95,17 @@ class Tally:
                 breaker_open=breaker_open,
                 checkouts=checkouts,
                 queued=inventory.queued,
-                timeouts=self._counts["timeouts"],
-                shed=self._counts["shed"],
-                leaks=self._counts["leaks"],
+                timeouts=self.counts["timeouts"],
+                shed=self.counts["shed"],
+                leaks=self.counts["leaks"],
                 connects=self._connects.count,
-                connect_errors=self._counts["connect_errors"],
+                connect_errors=self.counts["connect_errors"],
                 closes={reason.value: self.closes[reason] for reason in CloseReason},
                 wait_time=Timing(checkouts, self._wait_total, self._wait_max),
                 checkout_duration=Timing(inventory.loans, inventory.held_total, inventory.held_max),
                 connect_time=self._connects,
                 connection_age=_extended(Timing(), [max(0.0, now - s.born) for s in inventory.slots.copy()]),
-                failovers=self._counts["failovers"],
+                failovers=self.counts["failovers"],
             )
 
 

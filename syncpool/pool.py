@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import sys
 import traceback
 import weakref
 from collections.abc import Callable, Mapping
@@ -12,7 +11,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from os import getpid
 from sys import _getframe
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, Literal, cast
 
 import psycopg
@@ -21,6 +20,8 @@ from psycopg.rows import TupleRow
 
 from . import control, diagnosis, retry
 from . import options as checked
+from .advice import Advice, advise
+from .arguments import check_arguments
 from .block import Block, roll_back_and_return
 from .clock import Clock
 from .connector import Connector
@@ -30,7 +31,9 @@ from .driver.oneshot import ask, run_query
 from .driver.session import disown_inherited
 from .errors import PoolClosed
 from .events import Listener, Reporter
+from .health import Health, check_health
 from .lender import NOBODY, Lender
+from .loan import calling_frame
 from .metrics import Metrics, stats_counters, stats_gauges
 from .options import Options, Settings
 
@@ -81,41 +84,12 @@ class ConnectionPool(Generic[Conn]):
         pooler: Literal["transaction", "session"] | None = None,
         **unknown: Any,
     ) -> None:
+        options = self._options = check_arguments(SimpleNamespace(**locals()))
         for option in unknown:
             known = {*inspect.signature(ConnectionPool).parameters, *inspect.signature(type(self)).parameters}
             raise checked.unknown_option(option, known, target.CONNECT_ARGUMENTS)
-        min_size, max_size = checked.sizes(min_size, max_size)
-        ping_after = checked.seconds("ping_after", ping_after)
         if check is ConnectionPool.check_connection:  # the pool's own ping does the same, under a time limit
-            check, ping_after = None, 0.0
-        cls = target.connection_class(connection_class)
-        options = self._options = Options(
-            conninfo=checked.callback("conninfo", conninfo) if callable(conninfo) else conninfo,
-            kwargs=(
-                checked.callback("kwargs", kwargs)
-                if callable(kwargs)
-                else target.check_kwargs({} if kwargs is None else kwargs, cls)
-            ),
-            connection_class=cls,
-            min_size=min_size,
-            max_size=max_size,
-            timeout=checked.seconds("timeout", timeout),
-            max_waiting=checked.count("max_waiting", max_waiting),
-            max_idle=checked.seconds_or_never("max_idle", max_idle),
-            max_lifetime=checked.seconds_or_never("max_lifetime", max_lifetime, zero=False),
-            ping_after=ping_after,
-            reset_session=checked.reset_mode(reset_session) if pooler != "transaction" else False,
-            settings=checked.session_settings(settings),
-            leak_threshold=checked.seconds_or_never("leak_threshold", leak_threshold, zero=False),
-            leak_stacks=checked.flag("leak_stacks", leak_stacks),
-            configure=checked.callback("configure", configure),
-            check=checked.callback("check", check),
-            reset=checked.callback("reset", reset),
-            reconnect_timeout=checked.seconds("reconnect_timeout", reconnect_timeout),
-            reconnect_failed=checked.callback("reconnect_failed", reconnect_failed),
-            num_workers=sys.maxsize if num_workers is None else checked.count("num_workers", num_workers, 1),
-            pooler=checked.pooler_mode(pooler, checked.reset_mode(reset_session), reset),
-        )
+            options.check, options.ping_after = None, 0.0
         self._check_target(target.check_fixed_arguments(options))
         self.close_returns = checked.flag("close_returns", close_returns)
         self._reporter = Reporter(
@@ -206,7 +180,7 @@ class ConnectionPool(Generic[Conn]):
         leak_threshold: float | None = _POOL_DEFAULT,
     ) -> Conn:
         """Lend a connection until `putconn`."""
-        conn: Conn = self._block(_getframe(1), timeout, settings, label, leak_threshold).__enter__()
+        conn: Conn = self._block(calling_frame(), timeout, settings, label, leak_threshold).__enter__()
         return conn
 
     def putconn(self, conn: Conn) -> None:
@@ -230,7 +204,7 @@ class ConnectionPool(Generic[Conn]):
         label: str | None = None,
     ) -> list[Any]:
         """Run one statement and commit it. Gives its rows, or an empty list."""
-        with self._block(_getframe(1), timeout, settings, label, _POOL_DEFAULT) as lease:
+        with self._block(calling_frame(), timeout, settings, label, _POOL_DEFAULT) as lease:
             return run_query(lease, query, params, self._options)
 
     def run(
@@ -244,7 +218,7 @@ class ConnectionPool(Generic[Conn]):
         leak_threshold: float | None = _POOL_DEFAULT,
     ) -> _Value:
         """Give ``fn(conn)``, run in a transaction. It is tried again only where that is safe."""
-        block = self._block(_getframe(1), timeout, settings, label, leak_threshold)
+        block = self._block(calling_frame(), timeout, settings, label, leak_threshold)
         attempts = checked.count("attempts", attempts, 1)
         return retry.run(
             block, checked.plain_function("fn", fn), attempts, self._reporter, self._leave_demoted_server
@@ -312,6 +286,14 @@ class ConnectionPool(Generic[Conn]):
         connector = lender.connector if lender else self._connector()
         now = Clock.now()
         return connector.tally.snapshot(self.name, now, connector.breaker_open(now, self._options.timeout))
+
+    def health(self, timeout: float = 1.0) -> Health:
+        """Say whether the pool can serve, for a readiness route. It never queues behind borrowers."""
+        return check_health(self._block(calling_frame(), timeout, None, "health", _POOL_DEFAULT))
+
+    def advice(self) -> Advice:
+        """Judge `max_size` by this process's recent load. Does no I/O."""
+        return advise(self._lenders.get(getpid()), self.max_size)
 
     def get_stats(self) -> dict[str, int]:
         """Give the main metrics under psycopg_pool's names, counted since the last `pop_stats`."""

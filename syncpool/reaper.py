@@ -18,6 +18,7 @@ from .connector import Connector
 from .driver import green
 from .driver.session import BUSY
 from .events import CloseReason, logger
+from .load import Load
 
 MAX_INTERVAL = 0.5
 MIN_INTERVAL = 0.01
@@ -29,6 +30,7 @@ class Reaper:
         #: Anything put here wakes the thread. This kind of queue is safe in finalizers and signal handlers.
         self.alarms: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.thread: threading.Thread | None = None
+        self.load = Load()
         self._born_green = green.is_patched("threading")
 
     def patched_too_late(self) -> bool:
@@ -58,6 +60,7 @@ class Reaper:
         now = Clock.now()
         leaks.reclaim_abandoned(connector, now)
         leaks.report_leaks(connector, now)
+        self.load.record(connector, now)
         self.evict(now)
         unsettled = (
             s for s in inventory.idle.copy() if s.resource.unread and now - s.idle_since > MAX_INTERVAL
@@ -106,3 +109,5 @@ def _run(ref: weakref.ref[Reaper], alarms: queue.SimpleQueue[object], interval: 
         with suppress(queue.Empty):
             alarms.get(timeout=interval)
         green.stay_in(here)
+    while ref() is None and not alarms.empty():  # `ref` in its own callback's queue would be a cycle
+        alarms.get()

@@ -1,5 +1,6 @@
 """The interface: lending, opening, closing and resizing."""
 
+import _thread
 import gc
 import threading
 import weakref
@@ -309,3 +310,8 @@ def test_pool_can_be_used_first_in_an_atexit_handler(server, pool_class):
         atexit.register(lambda: print(pool.query("select 1")))
     """
     assert run_python(script, server.conninfo()) == "[(1,)]\n"
+
+
+def test_pool_can_be_called_with_no_python_frame_above_it(pool):
+    _thread.start_new_thread(pool.query, ("select 1",))  # as gevent.spawn(pool.query, ...) does
+    until(lambda: pool.metrics().checkout_duration.count == 1)

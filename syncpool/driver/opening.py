@@ -60,6 +60,8 @@ def open_bare(target: Target, options: Options, admit: Callable[[Session], objec
     try:
         vars(conn)["_pool"] = None  # its presence stops psycopg from warning when a pool is never closed
         session = Session(conn, target.silence_limit)
+        if options.pooler == "transaction" and conn.pgconn.transaction_status != wire.IDLE:
+            raise poolers.changes_session("the connect() of connection_class runs SQL")
         if type(conn) is not psycopg.Connection:  # its connect() may have left a transaction open
             _run_callback(session, lambda conn: None, target.connect_timeout)
         if admit:
@@ -116,7 +118,7 @@ def _set_up_shared(session: Session, target: Target, options: Options) -> None:
     if "prepare_threshold" not in target.kwargs:
         session.conn.prepare_threshold = None
     if options.configure:
-        with poolers.refusing_session_state(session):
+        with poolers.refusing_session_state(session.conn):
             _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
     if options.settings:
         session.set_in_each_transaction(options.settings)

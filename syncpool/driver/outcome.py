@@ -8,10 +8,10 @@ import psycopg
 
 from ..errors import CommitOutcomeUnknown, one_line
 
-_COMMENTS = re.compile(rb"--[^\n]*|/\*(?:[^*]|\*(?!/))*(?:\*/|\Z)")
+COMMENTS = re.compile(rb"--[^\n]*|/\*(?:[^*]|\*(?!/))*(?:\*/|\Z)")
 _COMMIT = re.compile(rb"(?:\A|;)\s*(?:commit|end|prepare\s+transaction)\b", re.I)
 _INERT = re.compile(
-    _COMMENTS.pattern + rb"""|'[^']*'?|"[^"]*"?|(?<![\w$])(\$(?:[^\W\d]\w*)?\$).*?(?:\1|\Z)""", re.S
+    COMMENTS.pattern + rb"""|'[^']*'?|"[^"]*"?|(?<![\w$])(\$(?:[^\W\d]\w*)?\$).*?(?:\1|\Z)""", re.S
 )
 
 
@@ -19,7 +19,7 @@ def may_commit(sql: bytes) -> bool:
     """Whether SQL sent inside a transaction might commit it. Errs towards yes."""
     if sql.isascii() and b"\\" not in sql and sql.count(b"/*") < 2:  # so quotes and comments are as they seem
         return bool(_COMMIT.search(_INERT.sub(b" ", sql)))
-    return bool(_COMMIT.search(sql) or _COMMIT.search(_COMMENTS.sub(b" ", sql)))
+    return bool(_COMMIT.search(sql) or _COMMIT.search(COMMENTS.sub(b" ", sql)))
 
 
 def is_verdict(error: psycopg.Error) -> bool:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from psycopg.abc import PQGen
+import psycopg
 
 from ..errors import ConnectionRejected
-from . import wire
-from .session import Session
+from .outcome import COMMENTS
 
 _OUTLIVES = re.compile(
-    rb"(?:\A|;)\s*(?:set\s+(?!local\b|transaction\b|constraints\b)|listen\b|prepare\b|create\s+temp)"
+    rb"(?:\A|;|\b(?:begin|then|else|loop)\b)\s*"
+    rb"(?:set\s+(?!local\b|transaction\b|constraints\b)|listen\b|prepare\b|create\s+temp)"
     rb"|\bset_config\s*\(|\bpg_(?:try_)?advisory_lock",
     re.I,
 )
@@ -27,28 +27,33 @@ def unannounced() -> ConnectionRejected:
     )
 
 
+def changes_session(culprit: str) -> ConnectionRejected:
+    return ConnectionRejected(
+        f"{culprit}, which with pooler='transaction' could reach other clients. "
+        "Use `settings`, which apply to each transaction, or ALTER ROLE ... SET."
+    )
+
+
 @contextmanager
-def refusing_session_state(session: Session) -> Iterator[None]:
-    """Keep `configure` inside transactions, and commit none that would change a shared session."""
-    conn, pgconn = session.conn, session.pgconn
-    exec_command = conn._exec_command
-    transcript = session.statements.transcript = []
+def refusing_session_state(conn: psycopg.Connection[Any]) -> Iterator[None]:
+    """Stop `configure` before it sends SQL that would change a shared session."""
+    make_cursor = conn.cursor
 
-    def start_query() -> PQGen[None]:
-        if pgconn.transaction_status == wire.IDLE:
-            yield from exec_command(b"BEGIN")
+    def guarded_cursor(*args: Any, **kwargs: Any) -> Any:
+        cursor = make_cursor(*args, **kwargs)
+        base = type(cursor)
 
-    def checked_command(command: Any, *args: Any, **kwargs: Any) -> Any:
-        if command == b"COMMIT" and any(map(_OUTLIVES.search, transcript)):
-            raise ConnectionRejected(
-                "configure changes the session, which with pooler='transaction' would reach other clients. "
-                "Use `settings`, which apply to each transaction, or ALTER ROLE ... SET."
-            )
-        return exec_command(command, *args, **kwargs)
+        def convert(self: Any, *args: Any, **kwargs: Any) -> Any:
+            converted = base._convert_query(self, *args, **kwargs)
+            if _OUTLIVES.search(converted.query) or _OUTLIVES.search(COMMENTS.sub(b" ", converted.query)):
+                raise changes_session("configure changes the session")
+            return converted
 
-    vars(conn).update(_start_query=start_query, _exec_command=checked_command)
+        cursor.__class__ = type(base.__name__, (base,), {"__slots__": (), "_convert_query": convert})
+        return cursor
+
+    vars(conn)["cursor"] = guarded_cursor
     try:
         yield
     finally:
-        del vars(conn)["_start_query"], vars(conn)["_exec_command"]
-        session.statements.transcript = None
+        del vars(conn)["cursor"]

@@ -23,8 +23,7 @@ case when pg_catalog.pg_is_in_recovery()
           (select min_recovery_end_timeline from pg_catalog.pg_control_recovery())))
      else pg_catalog.left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()), 8) end,
 case when pg_catalog.pg_is_in_recovery() then pg_catalog.pg_last_wal_replay_lsn()
-     else pg_catalog.pg_current_wal_flush_lsn() end - '0/0',
-pg_catalog.current_setting('wal_block_size')"""
+     else pg_catalog.pg_current_wal_flush_lsn() end - '0/0'"""
     % identity.ROLE
 )
 
@@ -34,6 +33,7 @@ pg_catalog.left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()), 8),
 pg_catalog.pg_current_wal_insert_lsn() - '0/0',
 pg_catalog.current_setting('wal_block_size'),
 pg_catalog.pg_size_bytes(pg_catalog.current_setting('wal_segment_size'))"""
+_PAGE = 8192
 _PAGE_HEADER = 24
 _SEGMENT_HEADER = 40
 
@@ -52,12 +52,14 @@ class Position(NamedTuple):
 
 def progress(session: Session, deadline: float) -> Progress:
     session.send_unread(_PROGRESS)
-    refusal, started, cluster, timeline, lsn, page = _row(session.settle(deadline)[-1])
+    refusal, started, cluster, timeline, lsn = _row(session.settle(deadline)[-1])
     server, reached = Identity(refusal, started, int(cluster), int(timeline, 16)), int(lsn or 0)
-    if refusal != identity.STANDBY and reached % int(page) == 0:
-        # Whole pages are flushed in the background, and a record that runs past them can't be replayed yet.
-        reached -= 2 * int(page)
-    return Progress(server, reached)
+    return Progress(server, reached if refusal == identity.STANDBY else reached - held_back(reached))
+
+
+def held_back(flushed: int) -> int:
+    """Whole pages are flushed in the background, and a record that runs past them can't be replayed yet."""
+    return 0 if flushed % _PAGE else 2 * _PAGE
 
 
 def position(conn: psycopg.Connection[Any]) -> Position:

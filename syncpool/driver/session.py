@@ -131,7 +131,12 @@ class Session:
             wire.drive(pgconn, wire.answers_to_sync(pgconn, results), deadline)
             pgconn.exit_pipeline_mode()
         else:
-            wire.drive(pgconn, wire.answers(pgconn, results), deadline)
+            while not pgconn.is_busy():  # as a rule the whole answer is there, and nothing need be waited for
+                if (answer := pgconn.get_result()) is None:
+                    break
+                results.append(answer)
+            else:
+                wire.drive(pgconn, wire.answers(pgconn, results), deadline)
         self.unread, self._answers = None, []
         wire.raise_first_error(pgconn, results)
         if pgconn.transaction_status != wire.IDLE:

@@ -12,7 +12,7 @@ import psycopg
 
 from ..clock import Clock
 from ..driver import addresses, positions
-from ..driver.identity import STANDBY
+from ..driver.identity import STANDBY, Identity
 from ..driver.opening import open_bare
 from ..driver.positions import Progress
 from ..driver.session import Session
@@ -88,6 +88,7 @@ class Sampler(Check):
         self._replicas = replicas
         self._ticket = Attempt(0, 0)
         self._asked = 0.0
+        self._started = ""
 
     def run(self) -> float:
         leader, started = self.leader, Clock.now()
@@ -112,6 +113,8 @@ class Sampler(Check):
         if objection := self.leader.witness(self._ticket, None, server, self._asked):
             raise psycopg.OperationalError(f"the server {objection}")
         if self._ticket.generation == self.leader.inventory.generation:
+            if server.started != self._started:  # it may have come back at an earlier position
+                self._started, self.history = server.started, NO_HISTORY
             self.history = self.history.extended(server.cluster, server.timeline, progress.lsn, self._asked)
             self.sampled_at, self.is_failing = self._asked, False
         return self._interval
@@ -134,6 +137,9 @@ class ReplicaCheck(Check):
         self._max_lag = max_lag
         self._spacing = interval + min(interval / 2, 0.5)
         self._history = NO_HISTORY
+        self._last: tuple[Progress, float] | None = None
+        #: A server that has replayed what the primary never wrote.
+        self._astray: Identity | None = None
 
     def run(self) -> float:
         started = Clock.now()
@@ -168,6 +174,10 @@ class ReplicaCheck(Check):
             replica.rule_out("diverged", f"is on timeline {server.timeline}, and the primary on {timeline}")
         elif history[:2] != (server.cluster, timeline) or not history.samples:
             replica.rule_out("unknown", "can't be measured, as the primary has not been sampled")
+        elif self._is_astray(progress):
+            replica.rule_out(
+                "diverged", "has replayed past the primary's own position, so it must be rebuilt"
+            )
         else:
             now = Clock.now()
             lag = replica.lag.updated(history, progress.lsn, now, self._spacing, self._max_lag)
@@ -175,6 +185,17 @@ class ReplicaCheck(Check):
             if progress.lsn < history.samples[-1].lsn:
                 return min(max(SOON, (now - lag.since) / 4), self._interval / 4)
         return self._spacing  # the sampler's call comes first, unless it is stuck
+
+    def _is_astray(self, progress: Progress) -> bool:
+        """As after the primary is restored from a snapshot, which keeps its timeline."""
+        sample, server = self._history.samples[-1], progress.server
+        if self._last is None or self._last[0].server != server:
+            self._last = progress, Clock.now()
+        elif self._last[1] < sample.last:  # the sample is the later of the two
+            if self._last[0].lsn > sample.lsn + positions.held_back(sample.lsn):
+                self._astray = server
+            self._last = progress, Clock.now()
+        return self._astray == server
 
     def _nominate(self) -> None:
         """The primary's pool decides, by its own look at the server."""

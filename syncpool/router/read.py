@@ -37,9 +37,9 @@ class Read(Block):
     wishes: Terms
 
     def __enter__(self) -> Any:
-        watch, wishes = self.watch(), self.wishes
+        watch = self.watch()
         now = watch.used_at = Clock.now()
-        deadline = now + wishes[0]
+        deadline = now + self.wishes[0]
         tried: list[Replica] = []
         reason: Fallback | None = None
         has_woken = False
@@ -52,22 +52,31 @@ class Read(Block):
                 has_woken = True
             else:
                 replica, self.pool = choice
-                inventory = replica.inventory
-                # A full pool is only busy. Any other wait may be for a dead server, so time is kept back.
-                is_full = not inventory.idle and len(inventory.slots) >= inventory.max_size
-                self.terms = ((deadline - now) / (1 if is_full else 2), *wishes[1:])
-                try:
-                    lease = _check_out(self)
-                except (PoolTimeout, ConnectionRejected) as error:
-                    if is_full and isinstance(error, PoolTimeout):
-                        raise
-                    reason = reason or "unavailable"
-                else:
-                    if self.after is None or self._has_reached(replica, lease, self.after, deadline):
-                        return lease
-                    reason = "behind_token"
+                lease, reason = self._try(replica, now, deadline)
+                if lease is not None:
+                    return lease
                 tried.append(replica)
             now = min(Clock.now(), deadline)
+
+    def _try(self, replica: Replica, now: float, deadline: float) -> tuple[Lease | None, Fallback | None]:
+        inventory, after, max_lag = replica.inventory, self.after, self.max_lag
+        # A full pool is only busy. Any other wait may be for a dead server, so time is kept back.
+        is_full = not inventory.idle and len(inventory.slots) >= inventory.max_size
+        if is_full and after is not None and replica.lag.replayed < after.lsn:
+            return None, "behind_token"
+        self.terms = ((deadline - now) / (1 if is_full else 2), *self.wishes[1:])
+        try:
+            lease = _check_out(self)
+        except (PoolTimeout, ConnectionRejected) as error:
+            if is_full and isinstance(error, PoolTimeout):
+                raise
+            return None, "unavailable"
+        if Clock.now() >= (replica.fit_until if max_lag is None else replica.lag.usable_until(max_lag)):
+            roll_back_and_return(lease, strictly=False)  # it fell behind during the wait
+            return None, "lagging"
+        if after is None or self._has_reached(replica, lease, after, deadline):
+            return lease, None
+        return None, "behind_token"
 
     def _choose(self, watch: Watch, now: float, tried: list[Replica]) -> tuple[Replica, ReplicaPool] | None:
         """The least busy of the fit ones. One that is known to have reached the token comes first."""

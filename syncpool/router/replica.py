@@ -26,6 +26,7 @@ from ..errors import ConnectionRejected, one_line
 from ..events import CloseReason, Reporter
 from ..inventory import Attempt
 from ..options import Options
+from ..outage import MAX_DELAY
 from ..pool import ConnectionPool
 from .lag import Lag
 from .metrics import Role
@@ -97,7 +98,7 @@ class Replica(Connector):
     def _failed(self, attempt: Attempt, error: Exception, started: float) -> None:
         if attempt.generation == self.inventory.generation and not self.inventory.slots:
             self.rule_out("down", f"can't be reached: {one_line(error)}")
-        if self.outage.error is None:  # once, as a good look brings the next attempt forward
+        if started >= self.checked_at + MAX_DELAY or self.outage.error is None:  # a look hurries the next try
             self.alarms.put(None)
         super()._failed(attempt, error, started)
 

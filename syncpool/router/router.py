@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from os import getpid
-from sys import _getframe
 from typing import TYPE_CHECKING, Any, Generic, cast, get_args
 
 import psycopg
@@ -20,6 +19,7 @@ from ..driver import positions
 from ..driver.target import CONNECT_ARGUMENTS
 from ..events import Listener
 from ..failover.pool import FailoverPool
+from ..loan import calling_frame
 from ..options import Settings
 from ..pool import _POOL_DEFAULT, Conn, ConnectionPool
 from . import token
@@ -107,7 +107,7 @@ class Router(Generic[Conn]):
         leak_threshold: float | None = _POOL_DEFAULT,
     ) -> AbstractContextManager[Conn]:
         """Lend a connection to the primary, as `ConnectionPool.connection` does."""
-        return self._primary._block(_getframe(1), timeout, settings, label, leak_threshold)
+        return self._primary._block(calling_frame(), timeout, settings, label, leak_threshold)
 
     def replica(
         self,
@@ -123,7 +123,7 @@ class Router(Generic[Conn]):
         """Lend a read-only connection to a replica that is fresh enough, or else to the primary."""
         read = Read()
         read.primary, read.watch = self._primary, self._watch
-        read.wishes = self._primary._block(_getframe(1), timeout, settings, label, leak_threshold).terms
+        read.wishes = self._primary._block(calling_frame(), timeout, settings, label, leak_threshold).terms
         read.max_lag = None if max_lag is None else checked.seconds("max_lag", max_lag)
         read.after = None if after is None else token.read(after)
         read.fallback = fallback is True or checked.flag("fallback", fallback)
@@ -135,7 +135,7 @@ class Router(Generic[Conn]):
             if getattr(conn, "_pool", None) is not self._primary:
                 raise ValueError(f"position() takes a connection to the primary of router {self.name!r}")
             return token.write(positions.position(conn))
-        with self._primary._block(_getframe(1), None, None, None, _POOL_DEFAULT) as lease:
+        with self._primary._block(calling_frame(), None, None, None, _POOL_DEFAULT) as lease:
             return token.write(positions.position(lease))
 
     def open(self, wait: bool = False, timeout: float = 30.0) -> None:

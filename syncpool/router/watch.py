@@ -13,6 +13,7 @@ from typing import cast
 
 from .. import process
 from ..clock import Clock
+from ..driver import green
 from ..events import logger
 from .checks import Check, ReplicaCheck, Sampler
 from .lag import NO_HISTORY, Lag
@@ -49,25 +50,24 @@ class Watch:
         self.awake = False
         self.fallbacks: Counter[Fallback] = Counter()
         self._loans = 0
+        self._stepped_at = -math.inf
 
     def wake(self, deadline: float, *, to_read: bool) -> None:
         """After an idle spell, wait a little for the first looks: a replica may have been promoted."""
         now = Clock.now()
         with self.leader.inventory.lock:
             # A frozen process wakes with no thread having noticed the pause.
-            if (
-                not self.awake
-                or now - max(self.sampler.tried_at, self.woke_at) > INTERVALS_IN_USE * self.interval
-            ):
+            if not self.awake or now - self._stepped_at > INTERVALS_IN_USE * self.interval:
                 self.sampler.history = NO_HISTORY
                 for replica, _ in self.replicas:
                     replica.lag, replica.fit_until = Lag(), -math.inf
-                self.woke_at = now
-                self.sampler.alarms.put(None)
+                self.woke_at = self._stepped_at = now
+                for check in self.checks:
+                    check.alarms.put(None)
             self.awake, self.used_at = True, now
         if len(self.threads) < len(self.checks) and self.replicas:
             self._start_threads()
-        limit = min(self.woke_at + WARM_UP, now + (deadline - now) / 2)
+        limit = min(self.woke_at + (WARM_UP if to_read else WARM_UP / 4), now + (deadline - now) / 2)
         for _ in range(int(max(0.0, limit - now) / POLL)):
             if self._has_warmed_up(to_read) or Clock.now() >= limit:
                 return
@@ -119,12 +119,18 @@ class Watch:
         check, inventory = self.checks[index], self.leader.inventory
         if self.threads.setdefault(index, threading.current_thread()) is not threading.current_thread():
             return None
+        for _ in range(check.alarms.qsize()):  # this step answers them all
+            check.alarms.get()
         if inventory.closed:
             check.hang_up()
             return None
+        has_loans = any(
+            len(each.slots) > len(each.idle) for each in (inventory, *(r.inventory for r, _ in self.replicas))
+        )
         with inventory.lock:
             now = Clock.now()
-            if self.awake and (inventory.loans != self._loans or inventory.holders()):
+            self._stepped_at = now
+            if self.awake and (has_loans or inventory.loans != self._loans):
                 self.used_at, self._loans = now, inventory.loans
             self.awake &= now < self.used_at + INTERVALS_IN_USE * self.interval
         # A replica's own pool may ask for a look while the router is idle, as after a restart.
@@ -135,11 +141,8 @@ class Watch:
 
 
 def _run(ref: weakref.ref[Watch], index: int, alarms: queue.SimpleQueue[object]) -> None:
-    was_called = False
+    here, was_called = process.mark(), False
     while (watch := ref()) is not None:
-        for _ in range(alarms.qsize()):  # this step answers them all
-            with suppress(queue.Empty):
-                alarms.get_nowait()
         try:
             pause = watch._step(index, was_called)
         except Exception:
@@ -152,3 +155,4 @@ def _run(ref: weakref.ref[Watch], index: int, alarms: queue.SimpleQueue[object])
         with suppress(queue.Empty):
             alarms.get(timeout=pause)
             was_called = True
+        green.stay_in(here)

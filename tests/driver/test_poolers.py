@@ -118,7 +118,14 @@ def test_user_can_turn_prepared_statements_on(shared, stranger):
 
 
 @pytest.mark.parametrize("autocommit", [False, True])
-@pytest.mark.parametrize("sql", ["set app.tenant = 1", "select set_config('app.tenant', '1', false)"])
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "/* tune */ set app.tenant = 1; commit",
+        "do $$ begin set app.tenant = 1; end $$",
+        "select set_config('app.tenant', '1', false)",
+    ],
+)
 def test_configure_that_changes_the_session_is_refused_and_reaches_nobody(shared, stranger, autocommit, sql):
     def configure(conn):
         conn.execute(sql)
@@ -126,6 +133,19 @@ def test_configure_that_changes_the_session_is_refused_and_reaches_nobody(shared
 
     with pytest.raises(ConnectionRejected, match="Use `settings`"):
         shared(configure=configure, kwargs={"autocommit": autocommit}).getconn()
+    assert one(stranger, TENANT) is None
+
+
+def test_connection_class_that_sets_up_the_session_is_refused(shared, stranger):
+    class Tuned(psycopg.Connection):
+        @classmethod
+        def connect(cls, *args, **kwargs):
+            conn = super().connect(*args, **kwargs)
+            conn.execute("set app.tenant = 1")
+            return conn
+
+    with pytest.raises(ConnectionRejected, match="connection_class runs SQL"):
+        shared(connection_class=Tuned).getconn()
     assert one(stranger, TENANT) is None
 
 

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import shutil
+import subprocess
 import threading
 import time
 from contextlib import ExitStack
@@ -132,6 +134,52 @@ def test_waiter_is_sent_on_when_its_replica_goes(cluster, route):
         assert waiter() == cluster.primary.port
 
 
+def test_waiter_is_not_lent_a_replica_that_fell_behind_meanwhile(cluster, route):
+    standby = cluster.standbys[0]
+    router = route([login(standby)], max_size=1)
+    reads_reach(router, standby)
+    with router.replica(max_lag=60, leak_threshold=None):
+        waiter = in_thread(served_by, router, timeout=600, max_lag=3)
+        until(lambda: router.metrics().replicas[0].pool.waiting)
+        standby.sql("select pg_wal_replay_pause()")
+        until(lambda: cluster.primary.sql("insert into t values (1)") or router.metrics().replicas[0].lag > 3)
+        assert (
+            served_by(router, max_lag=60, after=router.position()) == cluster.primary.port
+        )  # without waiting
+    assert waiter() == cluster.primary.port
+
+
+def test_replica_that_is_ahead_of_a_restored_primary_is_left(cluster, route):
+    primary, standby = cluster.primary, cluster.standbys[0]
+    snapshot = primary.home / "snapshot"
+    primary.stop()
+    subprocess.run(["cp", "-a", primary.data, snapshot], check=True)
+    primary.start()
+    router = route([login(standby)], max_lag=600)
+    primary.sql("insert into t select generate_series(1, 20000)")
+    until(lambda: standby.sql("select 1 from t limit 1"))
+    reads_reach(router, standby)
+    primary.stop()
+    shutil.rmtree(primary.data)
+    snapshot.rename(primary.data)
+    primary.start()
+    until(lambda: served_by(router) and roles(router) == ["diverged"])
+    write(router)
+    assert served_by(router, after=router.position()) == primary.port
+
+
+def test_idle_router_settles_after_a_replica_restarts(cluster, route):
+    standby = cluster.standbys[0]
+    router = route([login(standby)])
+    reads_reach(router, standby)
+    until(lambda: not router._current.awake)
+    standby.stop()
+    router._replicas[0].check()
+    until(lambda: router.metrics().replicas[0].pool.connect_errors > 1)
+    standby.start()
+    until(lambda: router.metrics().replicas[0].pool.idle)
+
+
 def test_with_the_primary_down_reads_last_for_max_lag_or_as_long_as_the_caller_allows(cluster, route):
     router = route(max_lag=5)
     reads_reach(router, *cluster.standbys)
@@ -149,15 +197,14 @@ def test_writes_follow_a_promoted_replica_and_the_diverged_one_is_left(cluster, 
     old.sql("grant pg_read_all_stats to app")
     reads_reach(router, heir, other)
     stale_token = router.position()
-    other.sql("select pg_wal_replay_pause()")
     other.alter(primary_conninfo="")
+    until(lambda: not other.sql("select 1 from pg_stat_wal_receiver"))
     old.sql("insert into t values (1)")
     until(lambda: heir.sql("select 1 from t"))
     heir.promote()
     writes_reach(router.pool, heir)
     until(lambda: served_by(router) and roles(router) == ["promoted", "diverged"])
     assert {served_by(router), served_by(router, after=router.position())} == {heir.port}
-    other.sql("select pg_wal_replay_resume()")
     other.alter(primary_conninfo=heir.conninfo())
     reads_reach(router, other)
     assert served_by(router, after=stale_token) == heir.port
@@ -176,7 +223,7 @@ def test_replica_of_the_old_primary_is_not_fresh_however_far_it_has_got(cluster,
 
 
 def test_idle_router_looks_for_a_promotion_before_it_writes(cluster, route, monkeypatch):
-    monkeypatch.setattr("syncpool.router.watch.WARM_UP", 20)
+    monkeypatch.setattr("syncpool.router.watch.WARM_UP", 80)
     router, heir = route(timeout=60), cluster.standbys[0]
     write(router)
     until(lambda: not router._current.awake and not backends(heir))

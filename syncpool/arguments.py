@@ -1,0 +1,45 @@
+"""Turns a pool's arguments into its options, or says which one is wrong."""
+
+from __future__ import annotations
+
+import sys
+from types import SimpleNamespace
+
+from . import options as checked
+from .driver import target
+from .options import Options
+
+
+def check_arguments(given: SimpleNamespace) -> Options:
+    min_size, max_size = checked.sizes(given.min_size, given.max_size)
+    cls = target.connection_class(given.connection_class)
+    conninfo, kwargs, workers = given.conninfo, given.kwargs, given.num_workers
+    reset_session = checked.reset_mode(given.reset_session)
+    pooler = checked.pooler_mode(given.pooler, reset_session, given.reset)
+    return Options(
+        conninfo=checked.callback("conninfo", conninfo) if callable(conninfo) else conninfo,
+        kwargs=(
+            checked.callback("kwargs", kwargs)
+            if callable(kwargs)
+            else target.check_kwargs({} if kwargs is None else kwargs, cls)
+        ),
+        connection_class=cls,
+        min_size=min_size,
+        max_size=max_size,
+        timeout=checked.seconds("timeout", given.timeout),
+        max_waiting=checked.count("max_waiting", given.max_waiting),
+        max_idle=checked.seconds_or_never("max_idle", given.max_idle),
+        max_lifetime=checked.seconds_or_never("max_lifetime", given.max_lifetime, zero=False),
+        ping_after=checked.seconds("ping_after", given.ping_after),
+        reset_session=False if pooler == "transaction" else reset_session,
+        settings=checked.session_settings(given.settings),
+        leak_threshold=checked.seconds_or_never("leak_threshold", given.leak_threshold, zero=False),
+        leak_stacks=checked.flag("leak_stacks", given.leak_stacks),
+        configure=checked.callback("configure", given.configure),
+        check=checked.callback("check", given.check),
+        reset=checked.callback("reset", given.reset),
+        reconnect_timeout=checked.seconds("reconnect_timeout", given.reconnect_timeout),
+        reconnect_failed=checked.callback("reconnect_failed", given.reconnect_failed),
+        num_workers=sys.maxsize if workers is None else checked.count("num_workers", workers, 1),
+        pooler=pooler,
+    )
