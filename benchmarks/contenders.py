@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import random
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,23 +21,32 @@ from sqlalchemy.pool import QueuePool
 import syncpool
 
 SQL = "select %s::int"
+READ = "select balance from accounts where id = %s"
+WRITE = "update accounts set balance = balance + 1 where id = %s"
+ACCOUNTS = 10_000
 # The cheapest reset that leaves nothing behind: unlike DISCARD ALL, it keeps prepared statements.
 RESET = (
     b"close all; set session authorization default; reset all; unlisten *; "
     b"select pg_advisory_unlock_all(); discard temp; discard sequences"
 )
+Kind = Literal["ours", "bare", "safe", "floor"]
 
 
 @dataclass
 class Contender:
     name: str
-    kind: Literal["ours", "bare", "safe"]
+    kind: Kind
     #: Borrow and return.
     empty: Callable[[], object]
     #: Borrow, run SQL in a transaction, commit and return.
-    transaction: Callable[[], object]
+    transaction: Callable[..., object]
     #: Get the rows of SQL in the pool's quickest way, where that isn't a transaction.
     query: Callable[[], object] | None = None
+
+    def mixed(self) -> None:
+        """One transaction in five updates a row, and the others read one."""
+        key = random.randrange(ACCOUNTS)
+        self.transaction(READ if key % 5 else f"{WRITE} returning balance", key)
 
 
 def _reset(conn: psycopg.Connection[Any]) -> None:
@@ -43,14 +55,14 @@ def _reset(conn: psycopg.Connection[Any]) -> None:
     conn.wait(generators.execute(conn.pgconn))
 
 
-def _with_blocks(name: str, kind: Literal["ours", "bare", "safe"], pool: Any) -> Contender:
+def _with_blocks(name: str, kind: Kind, pool: Any) -> Contender:
     def empty() -> None:
         with pool.connection():
             pass
 
-    def transaction() -> None:
+    def transaction(sql: Any = SQL, key: int = 1) -> None:
         with pool.connection() as conn:
-            conn.execute(SQL, [1]).fetchone()
+            conn.execute(sql, [key]).fetchone()
 
     return Contender(name, kind, empty, transaction)
 
@@ -64,10 +76,10 @@ def _dbapi(
             clean(conn)
         conn.close()
 
-    def transaction() -> None:
+    def transaction(sql: Any = SQL, key: int = 1) -> None:
         conn = borrow()
         cursor = conn.cursor()
-        cursor.execute(SQL, [1])
+        cursor.execute(sql, [key])
         cursor.fetchone()
         conn.commit()
         if clean:
@@ -121,6 +133,20 @@ def _dbutils(stack: ExitStack, conninfo: str, size: int, safe: bool) -> Contende
     pool = PooledDB(connect, mincached=size, maxconnections=size, blocking=True, ping=int(safe))
     stack.callback(pool.close)
     return _dbapi("DBUtils", safe, pool.connection, (lambda conn: _reset(conn._con._con)) if safe else None)
+
+
+def held(stack: ExitStack, conninfo: str, size: int) -> Contender:
+    """No pool: each of up to `size` threads keeps a connection."""
+    conns = itertools.cycle([stack.enter_context(psycopg.connect(conninfo)) for _ in range(size)])
+    mine = threading.local()
+
+    def transaction(sql: Any = SQL, key: int = 1) -> None:
+        if not hasattr(mine, "conn"):
+            mine.conn = next(conns)
+        mine.conn.execute(sql, [key]).fetchone()
+        mine.conn.commit()
+
+    return Contender("A held connection", "floor", lambda: None, transaction)
 
 
 @contextmanager
