@@ -1,0 +1,44 @@
+"""Run a ledger in gunicorn workers under seeded random faults, and check that the pool kept its promises."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import secrets
+import sys
+
+from ..programs import Unavailable
+from .run import soak
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m testbed.soak", description=__doc__)
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=1800,
+        help="how long to cause faults (default: 1800); every kind happens at least once",
+    )
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="default: a random one")
+    args = parser.parse_args()
+    if not 0 <= args.seconds < math.inf:
+        parser.error("--seconds must be a finite number, 0 or more")
+    if not sys.platform.startswith("linux"):
+        parser.error("it needs Linux, to drop packets in a network namespace")
+    print(f"Soaking for {args.seconds:g} s, with seed {args.seed}", flush=True)
+    passed = False
+    try:
+        passed = soak(args.seconds, args.seed)
+    except Unavailable as error:
+        print(f"soak: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("soak: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        again = f"{parser.prog} --seconds {args.seconds:g} --seed {args.seed}"
+        print(f"Passed, with seed {args.seed}" if passed else f"FAILED, with seed {args.seed}: {again}")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

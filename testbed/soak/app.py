@@ -1,0 +1,87 @@
+"""The application. gunicorn preloads it, so each worker is forked from a parent whose pool is in use.
+
+Requests and answers are pickles, and come only through a Unix socket in a private folder.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import psutil
+import psycopg
+
+from syncpool import FailoverPool
+
+from ..demo.workload import Pool
+from .borrower import Borrower
+from .terms import APPLICATION, BORROWERS, MAX_SIZE, PATIENCE, TIMEOUT, Census, Job, Receipt
+
+logging.basicConfig(level=logging.ERROR, format="%(levelname)s %(name)s: %(message)s")
+pool: Pool = FailoverPool(
+    os.environ["DATABASE_URL"],
+    max_size=MAX_SIZE,
+    timeout=TIMEOUT,
+    max_lifetime=60,
+    kwargs={"application_name": APPLICATION},
+    settings={"statement_timeout": "60s", "idle_in_transaction_session_timeout": "60s"},
+)
+pool.wait(PATIENCE)
+gc.collect()
+gc.freeze()  # makes the collections below cheap
+
+
+def serve(jobs: list[Job]) -> list[Receipt]:
+    """The first few jobs get a thread each. The rest run in turn on the main one, where signals arrive."""
+    borrowers = [Borrower(pool, job) for job in jobs]
+    threads = [threading.Thread(target=borrower.work) for borrower in borrowers[: BORROWERS - 1]]
+    done = threading.Event()
+    knocks: list[Receipt] = []
+    bystander = threading.Thread(target=_knock, args=(done, knocks))
+    for thread in (*threads, bystander):
+        thread.start()
+    for borrower in borrowers[BORROWERS - 1 :]:
+        borrower.work()
+    for thread in threads:
+        thread.join()
+    done.set()
+    bystander.join()
+    if any(borrower.receipt.error for borrower in borrowers):
+        gc.collect()  # a loan that was dropped keeps its slot until it is collected
+    return [borrower.receipt for borrower in borrowers] + knocks
+
+
+def _knock(done: threading.Event, receipts: list[Receipt]) -> None:
+    """A silent server holds up every borrower. This goes on putting the checkout's deadline to the test."""
+    while not done.wait(0.4):
+        borrower = Borrower(pool, Job(0, "knock", 0))
+        borrower.work()
+        receipts.append(borrower.receipt)
+
+
+def census() -> Census:
+    gc.collect()
+    loans = 0
+    with ExitStack() as stack:
+        with suppress(psycopg.OperationalError):
+            while loans < MAX_SIZE:
+                stack.enter_context(pool.connection())
+                loans += 1
+        time.sleep(0.1)  # leaves the requests that came with this one to the other workers
+        me = psutil.Process()
+        return Census(loans, me.num_threads(), me.num_fds(), sys.getallocatedblocks(), me.memory_info().rss)
+
+
+def application(environ: dict[str, Any], start_response: Callable[..., object]) -> list[bytes]:
+    jobs = pickle.loads(environ["wsgi.input"].read())
+    body = pickle.dumps((os.getpid(), serve(jobs) if jobs else census()))
+    start_response("200 OK", [("Content-Length", str(len(body)))])
+    return [body]

@@ -1,0 +1,58 @@
+"""Takes stock of what the workers hold, before the faults and after them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from .faults import Stage, backends
+from .terms import MAX_SIZE, PATIENCE, WORKERS, Census, Stuck
+
+#: Growth that is no leak: a check of the servers may be under way, and caches fill.
+ALLOWANCE = {"threads": 1, "descriptors": 2, "blocks": 8000, "resident": 16 << 20}
+#: Each worker has its pool and a connection to the standby. Their parent has one to each server.
+MOST_BACKENDS = WORKERS * (MAX_SIZE + 1) + 2
+
+
+@dataclass(frozen=True)
+class Levels:
+    #: Of the workers that live through the whole run.
+    workers: dict[int, Census]
+    backends: int
+
+
+def measure(stage: Stage) -> Levels:
+    found: dict[int, Census] = {}
+    deadline = time.monotonic() + PATIENCE
+    with ThreadPoolExecutor(WORKERS) as executor:
+        while not stage.elders <= found.keys():
+            if time.monotonic() > deadline:
+                raise Stuck("a worker has stopped answering")
+            found.update(executor.map(stage.site.request, [()] * WORKERS))
+    count = sum(len(backends(server)) for server in stage.pair.servers)
+    return Levels({pid: found[pid] for pid in sorted(stage.elders)}, count)
+
+
+def settled(stage: Stage, before: Levels | None = None) -> Levels:
+    """Measure until nothing is in excess, or patience runs out. What is closing goes, and a leak stays."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        now = measure(stage)
+        if not any(excess(before or now, now)) or time.monotonic() > deadline:
+            return now
+        time.sleep(0.5)
+
+
+def excess(before: Levels, after: Levels) -> Iterator[tuple[str, str]]:
+    for pid, census in after.workers.items():
+        if census.loans < MAX_SIZE:
+            yield "slots", f"worker {pid} can borrow only {census.loans} of {MAX_SIZE} connections"
+        for name, allowance in ALLOWANCE.items():
+            old, new = getattr(before.workers[pid], name), getattr(census, name)
+            if new > old + allowance:
+                check = "memory" if name in ("blocks", "resident") else name
+                yield check, f"worker {pid}: {name} went from {old:,} to {new:,}"
+    if after.backends > MOST_BACKENDS:
+        yield "backends", f"there are {after.backends}, where {MOST_BACKENDS} would do"

@@ -1,0 +1,59 @@
+"""What the workers and the process that drives them agree on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ..demo.workload import Outcome
+
+WORKERS = 3
+MAX_SIZE = 3
+#: Threads in each request. There are more than connections, so some of them queue.
+BORROWERS = 4
+TIMEOUT = 1.0
+#: Seconds for anything that must happen, on however busy a machine.
+PATIENCE = 90.0
+APPLICATION = "soak"
+
+
+class Stuck(Exception):
+    """The run can't go on."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One write to the ledger."""
+
+    number: int
+    #: "block", "getconn", "run", "query", "rollback" or "abandon". A "knock" only borrows, and has number 0.
+    style: str
+    #: Seconds that it sleeps on the server.
+    nap: float
+    #: Seconds until a signal raises KeyboardInterrupt in it. 0 means never.
+    interrupt: float = 0.0
+
+
+@dataclass
+class Receipt:
+    """What a borrower was told, and what it saw."""
+
+    number: int
+    outcome: Outcome = Outcome.UNKNOWN
+    error: str = ""
+    #: When its checkout began and ended, by the system's monotonic clock.
+    asked: float = 0.0
+    answered: float = 0.0
+    #: Each is the name of a check, and what broke it.
+    findings: list[tuple[str, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Census:
+    """One worker at rest, holding as many loans as its pool will give."""
+
+    loans: int
+    threads: int
+    descriptors: int
+    #: Blocks that Python's allocator has out, which shows a small leak long before `resident` does.
+    blocks: int
+    resident: int

@@ -1,0 +1,100 @@
+"""Clients that keep every worker busy, and remember what they were told."""
+
+from __future__ import annotations
+
+import http.client
+import itertools
+import random
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+from ..demo.workload import Outcome
+from .site import Site
+from .terms import BORROWERS, PATIENCE, WORKERS, Job, Receipt, Stuck
+
+STYLES = ["block", "block", "run", "run", "run", "query", "query", "getconn", "rollback"]
+#: The least time that a client takes over a request, which bounds the load.
+PACE = 0.2
+_TICK = 0.05
+
+
+class Traffic:
+    def __init__(self, site: Site, seed: int) -> None:
+        self.receipts: list[Receipt] = []
+        #: What borrowers do wrong just now: "abandon", "interrupt" or nothing.
+        self.mischief = ""
+        #: The start and end of each stretch in which the machine kept a ready thread from running.
+        self.stalls: list[tuple[float, float]] = []
+        self._site = site
+        self._dice = random.Random(seed)
+        self._numbers = itertools.count(1)
+        self._lock = threading.Lock()
+        #: For each worker, when the last request that it acknowledged a write for was sent.
+        self._served: dict[int, float] = {}
+        self._threads: list[Future[None]] = []
+
+    @contextmanager
+    def flowing(self) -> Iterator[None]:
+        stop = threading.Event()
+        with ThreadPoolExecutor(WORKERS + 1) as executor:
+            try:
+                self._threads = [executor.submit(self._client, stop) for _ in range(WORKERS)]
+                self._threads.append(executor.submit(self._watch_for_stalls, stop))
+                yield
+            finally:
+                stop.set()
+        for thread in self._threads:
+            thread.result()
+
+    def await_service(self) -> None:
+        """Wait until every worker has acknowledged a write that was sent from now on."""
+        since = time.monotonic()
+        while sum(sent > since for sent in self._served.copy().values()) < WORKERS:
+            for thread in self._threads:
+                if thread.done():
+                    thread.result()
+            if time.monotonic() > since + PATIENCE:
+                errors = {receipt.error for receipt in self.receipts[-50:]}
+                raise Stuck(f"a worker has written nothing for {PATIENCE:.0f} s. The last errors: {errors}")
+            time.sleep(_TICK)
+
+    def _jobs(self) -> list[Job]:
+        dice, mischief = self._dice, self.mischief
+        styles = STYLES + ["abandon"] * (6 if mischief == "abandon" else 0)
+        with self._lock:
+            jobs = [
+                Job(next(self._numbers), dice.choice(styles), dice.choice([0, dice.uniform(0, 1.5 * PACE)]))
+                for _ in range(BORROWERS - (mischief == "interrupt"))
+            ]
+            if mischief == "interrupt":  # from 10 µs to 20 ms, so that every stage of a loan gets some
+                jobs += [
+                    Job(next(self._numbers), dice.choice(styles), 0, 10 ** dice.uniform(-5, -1.7))
+                    for _ in range(4)
+                ]
+        return jobs
+
+    def _client(self, stop: threading.Event) -> None:
+        sent = 0.0
+        while not stop.wait(max(0.0, sent + PACE - time.monotonic())):
+            jobs, sent = self._jobs(), time.monotonic()
+            try:
+                pid, receipts = self._site.request(jobs)
+            except TimeoutError:
+                raise Stuck(f"a request never came back: {jobs}") from None
+            except (ConnectionError, http.client.HTTPException):
+                self.receipts.extend([Receipt(job.number, error="worker died") for job in jobs])
+                continue
+            self.receipts.extend(receipts)
+            if any(receipt.outcome is Outcome.OK for receipt in receipts):
+                self._served[pid] = sent
+
+    def _watch_for_stalls(self, stop: threading.Event) -> None:
+        last = time.monotonic()
+        while not stop.wait(_TICK):
+            now = time.monotonic()
+            if now - last > 2 * _TICK:
+                self.stalls.append((last + _TICK, now))
+            last = now

@@ -1,0 +1,89 @@
+"""Judges a run, and prints the result."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from ..demo import ledger
+from ..demo.workload import Request
+from . import levels
+from .faults import Stage
+from .terms import TIMEOUT, Receipt
+
+#: What a checkout may take beyond its timeout, apart from time in which the machine stood still.
+MARGIN = 2.0
+CHECKS = {
+    "ledger": "no acknowledged write is lost or doubled, and no failed one is stored",
+    "isolation": "no answer or session state reached the wrong borrower",
+    "deadlines": "no checkout outlived its deadline",
+    "errors": "no error was of a kind that the faults don't explain",
+    "service": "every worker wrote again after every fault",
+    "slots": "every slot can still be lent",
+    "threads": "threads are level",
+    "descriptors": "descriptors are level",
+    "backends": "backends are level",
+    "memory": "memory is level",
+}
+#: The name of a check, and what broke it.
+Finding = tuple[str, str]
+
+
+def judge_ledger(stage: Stage) -> Iterator[Finding]:
+    requests = [Request(each.number, each.outcome, 0) for each in stage.traffic.receipts if each.number]
+    audit = ledger.audit(requests, ledger.read(stage.pair.primary))
+    print(
+        f"Writes: {len(requests):,} sent, {audit.acknowledged:,} acknowledged, "
+        f"{audit.unknown:,} of unknown outcome ({audit.unknown_committed:,} of them stored)"
+    )
+    if not audit.passed:
+        yield "ledger", f"{audit.missing} lost, {audit.duplicated} doubled, {audit.unexpected} unexpected"
+
+
+def judge_receipts(receipts: Sequence[Receipt], stalls: Sequence[tuple[float, float]]) -> Iterator[Finding]:
+    longest = 0.0
+    for receipt in receipts:
+        for check, detail in receipt.findings:
+            yield check, f"write {receipt.number}: {detail}"
+        took = receipt.answered - receipt.asked
+        longest = max(longest, took)
+        if took > TIMEOUT + MARGIN:
+            stalled = sum(max(0, min(end, receipt.answered) - max(at, receipt.asked)) for at, end in stalls)
+            if took - stalled > TIMEOUT + MARGIN:
+                yield "deadlines", f"write {receipt.number}: its checkout took {took:.2f} s"
+    print(f"Errors: {tally(Counter(receipt.error for receipt in receipts if receipt.error))}")
+    print(f"Longest checkout: {longest:.2f} s, with a timeout of {TIMEOUT:g} s")
+
+
+def judge_log(log: str) -> Iterator[Finding]:
+    for entry in re.findall(r"^(?:ERROR syncpool|Exception in thread).*(?:\n[^\[\n].*){0,40}", log, re.M):
+        yield "errors", entry
+
+
+def judge_levels(before: levels.Levels, after: levels.Levels) -> Iterator[Finding]:
+    for pid, new in after.workers.items():
+        old = before.workers[pid]
+        print(
+            f"Worker {pid}: threads {old.threads} -> {new.threads}, "
+            f"descriptors {old.descriptors} -> {new.descriptors}, blocks {old.blocks:,} -> {new.blocks:,}, "
+            f"resident {old.resident / 2**20:.1f} -> {new.resident / 2**20:.1f} MiB"
+        )
+    print(f"Backends: {before.backends} -> {after.backends}")
+    return levels.excess(before, after)
+
+
+def tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in sorted(counts.items())) or "none"
+
+
+def announce(findings: Sequence[Finding], finished: bool) -> None:
+    """A run that was cut short can fail a check, but not pass one."""
+    for check, claim in CHECKS.items():
+        details = [detail for name, detail in findings if name == check]
+        if details or finished:
+            print(f"{'FAILED' if details else 'ok':6}  {claim}")
+        for detail in details[:5]:
+            print(f"          {detail}")
+        if details[5:]:
+            print(f"          and {len(details) - 5:,} more")
