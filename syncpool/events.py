@@ -61,6 +61,8 @@ class Event:
 
 
 Listener = Callable[[Event], object]
+_new = object.__new__
+_BLANK = dict(vars(Event(EventKind.ERROR, "")))
 
 
 class Reporter:
@@ -73,7 +75,12 @@ class Reporter:
     def emit(self, kind: EventKind, duration: float = 0.0, **details: Any) -> None:
         if not self.listeners:
             return
-        event = Event(kind, self.name, duration, **details)
+        # A frozen dataclass sets its fields one call at a time, which costs as much as the rest of a loan.
+        event = _new(Event)
+        fields = event.__dict__
+        fields.update(_BLANK)
+        fields["kind"], fields["pool"], fields["duration"] = kind, self.name, duration
+        fields.update(details)
         for listener in self.listeners.copy():
             try:
                 listener(event)
