@@ -1,0 +1,92 @@
+"""Reports pools to OpenTelemetry. See docs/monitoring.rst."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from weakref import WeakKeyDictionary
+
+try:
+    from opentelemetry import metrics, trace
+    from opentelemetry.context import Context
+except ImportError as error:
+    raise ImportError("syncpool.opentelemetry needs: pip install 'syncpool[opentelemetry]'") from error
+
+from . import EventKind, __version__
+from .telemetry.catalog import DISTRIBUTIONS, MEASURES, Measure
+from .telemetry.feed import Feed, Ledger, Source, Stream, checked_source
+
+__all__ = ["export"]
+
+_POOL = "db.client.connection.pool.name"
+_ATTRIBUTES = {"state": "db.client.connection.state", "reason": "syncpool.reason", "role": "syncpool.role"}
+#: The conventions have renamed this one, and dashboards use both.
+_FORMER_NAMES = {"db.client.connection.limit": ["db.client.connection.max"]}
+#: A batch is recorded during some other request, whose trace must not become its exemplar.
+_NO_TRACE = trace.set_span_in_context(trace.INVALID_SPAN, Context())
+
+
+class _Recorder(Ledger):
+    # The SDK takes one value at a time. It is quicker at a run of them, but one caller pays for the run.
+    batch = 32
+
+    def __init__(self, histograms: dict[EventKind, metrics.Histogram]) -> None:
+        super().__init__()
+        self._histograms = histograms
+
+    def record(self, stream: Stream, durations: list[float]) -> None:
+        record, attributes = self._histograms[stream[0]].record, {_POOL: stream[1]}
+        for duration in durations:
+            record(duration, attributes, _NO_TRACE)
+
+
+#: A meter ignores a second instrument of one name, so all of a provider's pools share a feed.
+_feeds: WeakKeyDictionary[metrics.MeterProvider, Feed[_Recorder]] = WeakKeyDictionary()
+#: The global provider is a stand-in until the real one is set, and its feed then belongs to that one.
+_global_feed: Feed[_Recorder] | None = None
+
+
+def export(pool: Source, *, meter_provider: metrics.MeterProvider | None = None) -> None:
+    """Report a pool or a router to `meter_provider`, or to the global one. A second call does nothing."""
+    global _global_feed
+    source = checked_source(pool)
+    provider = metrics.get_meter_provider() if meter_provider is None else meter_provider
+    if not isinstance(provider, metrics.MeterProvider):
+        raise TypeError(f"meter_provider must be a MeterProvider, not a {type(provider).__name__}")
+    is_global = provider is metrics.get_meter_provider()
+    feed = _feeds.get(provider) or (_global_feed if is_global else None) or _new_feed(provider)
+    _feeds[provider] = feed
+    if is_global:
+        _global_feed = feed
+    feed.add(source)
+
+
+def _new_feed(provider: metrics.MeterProvider) -> Feed[_Recorder]:
+    meter = provider.get_meter("syncpool", __version__)
+    histograms = {
+        kind: meter.create_histogram(
+            each.opentelemetry, "s", each.help, explicit_bucket_boundaries_advisory=each.bounds
+        )
+        for kind, each in DISTRIBUTIONS.items()
+    }
+    feed = Feed(partial(_Recorder, histograms))
+    makers: dict[str, Callable[..., object]] = {
+        "sum": meter.create_observable_up_down_counter,
+        "max": meter.create_observable_gauge,
+        "counter": meter.create_observable_counter,
+    }
+    for measure in MEASURES.values():
+        for name in (measure.opentelemetry, *_FORMER_NAMES.get(measure.opentelemetry, ())):
+            makers[measure.kind](name, [partial(_observe, feed, measure)], measure.unit, measure.help)
+    return feed
+
+
+def _observe(
+    feed: Feed[_Recorder], measure: Measure, _: metrics.CallbackOptions
+) -> list[metrics.Observation]:
+    feed.ledger().drain()  # callbacks run before histograms are read, so a collection misses no loan
+    return [
+        metrics.Observation(value, {_POOL: name} | ({_ATTRIBUTES[measure.label]: label} if label else {}))
+        for (each, name, label), value in feed.read().items()
+        if each is measure
+    ]
