@@ -20,7 +20,6 @@ from pathlib import Path
 
 from prometheus_client import Metric, multiprocess, values
 
-from ..driver.green import stay_in
 from .publisher import Buckets, Publisher
 
 INTERVAL = 1.0
@@ -84,7 +83,10 @@ class SharedPublisher(Publisher):
         while True:
             was_well = self._beat(complain=was_well)
             time.sleep(INTERVAL)
-            stay_in(ledger.here)
+            # Under gevent this is a greenlet, which a child inherits. Ending it there would upset
+            # `threading`, which has forgotten it.
+            while ledger.pid != os.getpid():
+                time.sleep(86400)
 
     def _beat(self, complain: bool = True) -> bool:
         try:

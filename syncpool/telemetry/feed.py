@@ -9,7 +9,7 @@ from collections.abc import Callable
 from os import getpid
 from typing import Any, Generic, TypeVar
 
-from .. import ConnectionPool, Event, EventKind, Router, process
+from .. import ConnectionPool, Event, EventKind, Router
 from .catalog import DISTRIBUTIONS, Series, pools_of, readings
 
 Source = ConnectionPool[Any] | Router[Any]
@@ -33,7 +33,7 @@ class Ledger:
     batch: int
 
     def __init__(self) -> None:
-        self.here = process.mark()
+        self.pid = getpid()
         self.queues: dict[Stream, deque[float]] = {}
         self.draining = threading.Lock()
         self._reading = threading.Lock()
@@ -105,7 +105,7 @@ class Feed(Generic[_Ledger]):
             self.ledger().in_use()
 
     def ledger(self) -> _Ledger:
-        if not self._current.here[0]:
+        if self._current.pid != getpid():
             # No lock can be trusted after a fork. Of threads that race here, `setdefault` picks one winner.
             for inherited in self._ledgers.copy().keys() - {getpid()}:
                 self._ledgers.pop(inherited, None)
@@ -124,7 +124,7 @@ class Feed(Generic[_Ledger]):
     def _hear(self, event: Event) -> None:
         """Runs twice for each loan, so it mostly just appends a number."""
         ledger = self._current
-        if not ledger.here[0]:
+        if ledger.pid != getpid():
             ledger = self.ledger()
         queue = ledger.queues.get((event.kind, event.pool))
         if queue is None:

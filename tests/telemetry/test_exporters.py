@@ -267,3 +267,21 @@ def test_a_missing_client_names_the_extra(extra, client):
 def test_every_name_is_documented():
     page = (ROOT / "docs/monitoring.rst").read_text()
     assert [name for name in [*NAMES, *NAMES.values()] if f"``{name}``" not in page] == []
+
+
+def test_a_django_pool_is_exported_under_its_alias(server):
+    source = """
+        import sys, django, prometheus_client, psycopg, syncpool.prometheus
+        from django.conf import settings
+        from django.db import connection, connections
+        given = psycopg.conninfo.conninfo_to_dict(sys.argv[1])
+        database = {key.upper(): given[key] for key in ("host", "port", "user", "password")}
+        database |= {"ENGINE": "syncpool.django", "NAME": "postgres"}
+        settings.configure(DATABASES={"default": database})
+        django.setup()
+        syncpool.prometheus.export(connections["default"].pool)
+        connection.cursor().execute("select 1")
+        connection.close()
+        print(prometheus_client.generate_latest().decode())
+    """
+    assert parse(run_python(source, server.conninfo()))["syncpool_wait_seconds_count", "default"] == 1
