@@ -2,6 +2,7 @@ import gc
 import os
 import threading
 
+import freezegun
 import pytest
 from freezegun import freeze_time
 from hypothesis import settings
@@ -12,6 +13,8 @@ from testbed import Pair, Relay, new_server
 
 from .helpers import backends, until
 
+# freezegun reads every attribute of every module, and one of these goes looking for a Docker engine.
+freezegun.configure(extend_ignore_list=["testcontainers"])
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
