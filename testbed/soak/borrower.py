@@ -70,7 +70,7 @@ class Borrower:
 
     def _interrupt(self, *_: object) -> None:
         if self._armed:
-            self._interrupted = True
+            self._armed, self._interrupted = False, True
             raise KeyboardInterrupt
 
     def _classify(self, error: BaseException) -> None:

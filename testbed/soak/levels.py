@@ -31,8 +31,17 @@ def measure(stage: Stage) -> Levels:
             if time.monotonic() > deadline:
                 raise Stuck("a worker has stopped answering")
             found.update(executor.map(stage.site.request, [()] * WORKERS))
-    count = sum(len(backends(server)) for server in stage.pair.servers)
-    return Levels({pid: found[pid] for pid in sorted(stage.elders)}, count)
+    return Levels({pid: found[pid] for pid in sorted(stage.elders)}, await_few_backends(stage))
+
+
+def await_few_backends(stage: Stage) -> int:
+    """Give their number. This is asked after every fault, since the next restart would hide a leak."""
+    deadline = time.monotonic() + PATIENCE
+    while (count := sum(len(backends(server)) for server in stage.pair.servers)) > MOST_BACKENDS:
+        if time.monotonic() > deadline:
+            raise Stuck(f"there are {count}, where {MOST_BACKENDS} would do", "backends")
+        time.sleep(0.25)
+    return count
 
 
 def settled(stage: Stage, before: Levels | None = None) -> Levels:
@@ -54,5 +63,3 @@ def excess(before: Levels, after: Levels) -> Iterator[tuple[str, str]]:
             if new > old + allowance:
                 check = "memory" if name in ("blocks", "resident") else name
                 yield check, f"worker {pid}: {name} went from {old:,} to {new:,}"
-    if after.backends > MOST_BACKENDS:
-        yield "backends", f"there are {after.backends}, where {MOST_BACKENDS} would do"

@@ -40,7 +40,7 @@ def soak(seconds: float, seed: int) -> bool:
                 findings += verdict.judge_levels(before, levels.settled(stage, before))
                 finished = True
             except Stuck as error:
-                findings.append(("service", str(error)))
+                findings.append((error.check, str(error)))
                 print(f"The end of gunicorn's log:\n{site.log()[-4000:]}")
             findings += verdict.judge_ledger(stage)
             findings += verdict.judge_receipts(stage.traffic.receipts, stage.traffic.stalls)
@@ -72,5 +72,6 @@ def _cause_faults(stage: Stage, seconds: float, seed: int) -> None:
         stage.traffic.await_service()
         if died := stage.elders - {worker.pid for worker in stage.site.workers()}:
             raise Stuck(f"worker {min(died)} died, and nobody had killed it")
+        levels.await_few_backends(stage)
         time.sleep(calm)
     print(f"Faults: {caused.total()} in {elapsed:.0f} s: {verdict.tally(caused)}")

@@ -19,6 +19,10 @@ APPLICATION = "soak"
 class Stuck(Exception):
     """The run can't go on."""
 
+    def __init__(self, message: str, check: str = "service") -> None:
+        super().__init__(message)
+        self.check = check
+
 
 @dataclass(frozen=True)
 class Job:

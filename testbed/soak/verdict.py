@@ -57,8 +57,9 @@ def judge_receipts(receipts: Sequence[Receipt], stalls: Sequence[tuple[float, fl
 
 
 def judge_log(log: str) -> Iterator[Finding]:
-    for entry in re.findall(r"^(?:ERROR syncpool|Exception in thread).*(?:\n[^\[\n].*){0,40}", log, re.M):
-        yield "errors", entry
+    for entry in re.split(r"^(?=\[|ERROR |Exception )", log, flags=re.M):
+        if entry.startswith(("ERROR syncpool", "Exception in thread")):
+            yield "errors", entry.strip()
 
 
 def judge_levels(before: levels.Levels, after: levels.Levels) -> Iterator[Finding]:
