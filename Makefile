@@ -1,11 +1,12 @@
 # Each target sets up what it needs: a virtual environment here, and a server through testbed/.
 #
 #   make demo [URL=postgresql://...]    make test [ARGS=...]    make bench [ARGS=...]    make lint
+#   make drills [ARGS=...]    make soak [ARGS=...]    make django-suite [ARGS=5.2]
 #
 #   PYTHON    the interpreter that a new virtual environment is made from
 #   VENV      where that environment goes
 #   PSYCOPG   an exact psycopg version, such as 3.2.4; by default the newest that setup.cfg allows
-#   ARGS      more arguments for pytest or the benchmarks
+#   ARGS      more arguments for the target's program
 #   URL       a server of your own for the demo, which then only reads
 
 PYTHON ?= python3
@@ -21,7 +22,7 @@ MAKEOVERRIDES =
 python := $(VENV)/bin/python
 installed := $(VENV)/installed-$(or $(PSYCOPG),newest)
 
-.PHONY: demo test bench lint
+.PHONY: demo test bench drills soak django-suite lint
 .NOTPARALLEL:
 
 demo: $(installed).demo
@@ -32,6 +33,15 @@ test: $(installed).dev
 
 bench: $(installed).dev
 	$(python) -m benchmarks $(ARGS)
+
+drills: $(installed).dev
+	$(python) -m benchmarks.drills $(ARGS)
+
+soak: $(installed).dev
+	$(python) -m testbed.soak $(ARGS)
+
+django-suite: $(installed).dev
+	$(python) -m testbed.django_suite $(ARGS)
 
 lint: $(installed).dev
 	$(python) -m ruff check .

@@ -1,0 +1,58 @@
+"""The public surface is pinned in surface.txt. Lines may be added to it, and never changed or removed."""
+
+import enum
+import importlib
+import inspect
+import re
+
+from syncpool.cli.commands import syncpool as command_line
+
+from .helpers import ROOT
+
+MODULES = [
+    "syncpool",
+    *(f"syncpool.{name}" for name in ("flask", "opentelemetry", "prometheus", "sqlalchemy")),
+]
+
+
+def parameters(name, function):
+    """One line for each, with its place if it can be passed by position, and its default if that is plain."""
+    for place, each in enumerate(
+        p for p in inspect.signature(function).parameters.values() if p.name != "self"
+    ):
+        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+            where = "" if each.kind is each.KEYWORD_ONLY else f"{place}: "
+            is_plain = isinstance(each.default, (type(None), bool, int, float, str))
+            yield f"{name}({where}{each.name}{f'={each.default!r}' if is_plain else ''})"
+
+
+def members(name, value):
+    yield name
+    if inspect.isfunction(value):
+        yield from parameters(name, value)
+    elif isinstance(value, enum.EnumMeta):
+        yield from (f"{name}.{member.name}={member.value!r}" for member in value)
+    elif inspect.isclass(value) and issubclass(value, Exception):
+        yield f"{name} < {value.__base__.__name__}"
+    elif inspect.isclass(value):
+        yield from parameters(name, value)
+        for attribute in vars(value):
+            if not attribute.startswith("_") and attribute not in getattr(value, "__dataclass_fields__", ()):
+                yield from members(f"{name}.{attribute}", getattr(value, attribute))
+
+
+def surface():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            yield from members(f"{module.__name__}.{name}", getattr(module, name))
+    for name, command in command_line.commands.items():
+        yield from (
+            f"$ syncpool {name} {flag}" for option in command.params for flag in option.opts if "-" in flag
+        )
+    # The exporters' own tests hold them to the names on this page.
+    page = (ROOT / "docs" / "monitoring.rst").read_text()
+    yield from (f"metric {name}" for name in re.findall(r"``((?:syncpool[_.]|db\.client\.)[a-z_.]+)``", page))
+
+
+def test_public_surface_is_as_pinned():
+    assert set(surface()) == set((ROOT / "tests" / "surface.txt").read_text().splitlines())
