@@ -1,0 +1,1 @@
+"""Faults, run on syncpool and on its peers. docs/drills.rst has the method."""

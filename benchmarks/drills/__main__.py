@@ -1,0 +1,36 @@
+"""Run faults on syncpool, psycopg_pool and SQLAlchemy. Fails if syncpool misses a row, or a drill breaks."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import sys
+from importlib.metadata import version
+
+from rich.console import Console
+
+from . import report, runner
+from .catalog import DRILLS
+
+
+def main() -> int:
+    names = [drill.name for drill in DRILLS]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.drills", description=__doc__)
+    parser.add_argument(
+        "--only", action="append", choices=names, metavar="NAME", help=f"may be repeated: {', '.join(names)}"
+    )
+    parser.add_argument("--rounds", type=int, default=1, metavar="N", help="run each drill N times as often")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1, not {args.rounds}")
+    postgres, results = runner.run([d for d in DRILLS if d.name in (args.only or names)], args.rounds)
+    packages = ", ".join(f"{name} {version(name)}" for name in ("psycopg", "psycopg_pool", "SQLAlchemy"))
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, PostgreSQL {postgres}, {packages}\n")
+    Console(width=150).print(report.table(results))
+    trials = [trial for row in results.values() for trial in row]
+    return int(any(not trial[0].held or any(each.held is None for each in trial) for trial in trials))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,210 @@
+"""Every drill, in the table's order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import borrowers, failovers, ledger, load, outages, processes
+from .kit import Site, Verdict
+from .pools import Contender
+
+
+@dataclass(frozen=True)
+class Apart:
+    """Each contender meets the fault in a process of its own, with a share of the common server."""
+
+    function: Callable[[Contender, Site], Verdict]
+
+
+@dataclass(frozen=True)
+class Together:
+    """All meet one fault, on servers of the drill's own. Its argument, 0 to 1, picks the outage's length."""
+
+    function: Callable[[float], list[Verdict]]
+    trials: int = 1
+
+
+@dataclass(frozen=True)
+class Drill:
+    name: str
+    fault: str
+    outcome: str
+    how: Apart | Together
+    unit: str = ""
+    #: No other drill runs beside it, since it loads the machine or is upset by load.
+    alone: bool = False
+
+
+DRILLS = (
+    Drill(
+        "idle-ended",
+        "The server ends every idle session",
+        "No request fails, or takes 1 s",
+        Apart(outages.idle_ended),
+        "s",
+        alone=True,
+    ),
+    Drill(
+        "outage",
+        "The server is down for 8 to 24 s",
+        "Served within 2 s of its return",
+        Together(outages.long_outage, trials=3),
+        "s",
+    ),
+    Drill(
+        "stampede",
+        "20 pools of 10 wait on a stopped server",
+        "One attempt at a time per pool, spread out; all recover",
+        Apart(outages.stampede),
+        "tries/s",
+        alone=True,
+    ),
+    Drill(
+        "idle-frozen",
+        "Idle sessions freeze, with TCP up",
+        "Served inside the timeout",
+        Apart(outages.idle_frozen),
+        "s",
+    ),
+    Drill(
+        "fork",
+        "A warm pool is forked",
+        "The child has its own sessions; the parent's are untouched",
+        Apart(processes.fork),
+    ),
+    Drill("fork-locked", "It is forked with its lock held", "The same", Apart(processes.fork_locked)),
+    Drill("fork-on-loan", "It is forked with a loan open", "The same", Apart(processes.fork_on_loan)),
+    Drill(
+        "session-state",
+        "A borrower leaves state on the server",
+        "The next sees only what was configured",
+        Apart(borrowers.session_state),
+    ),
+    Drill(
+        "object-state",
+        "A borrower changes the driver's connection",
+        "The next sees none of it",
+        Apart(borrowers.object_state),
+    ),
+    Drill(
+        "kept-connection",
+        "A connection is used after return",
+        "It raises, and reaches nobody",
+        Apart(borrowers.kept_connection),
+    ),
+    Drill("kept-cursor", "A driver cursor is used after return", "The same", Apart(borrowers.kept_cursor)),
+    Drill(
+        "abandoned",
+        "Threads end without returning loans",
+        "The pool recovers, with nothing committed",
+        Apart(borrowers.abandoned),
+    ),
+    Drill(
+        "interrupts",
+        "A signal raises in a wait, a query or a return",
+        "No slot is lost, no half-used connection lent",
+        Apart(processes.interrupts),
+    ),
+    Drill("commit-fails", "A commit fails", "It raises", Apart(borrowers.commit_fails)),
+    Drill("reset-fails", "A reset fails after a commit", "It doesn't raise", Apart(borrowers.reset_fails)),
+    Drill(
+        "commit-lost",
+        "The link drops during a commit",
+        "The error says that the outcome is unknown",
+        Apart(borrowers.commit_lost),
+    ),
+    Drill(
+        "stale-statement",
+        "A migration makes a prepared statement stale",
+        "One error at most",
+        Apart(borrowers.stale_statement),
+        "failed",
+    ),
+    Drill(
+        "fairness",
+        "32 threads on 4 connections",
+        "The worst wait is under 2 fair turns",
+        Apart(load.fairness),
+        "turns",
+        alone=True,
+    ),
+    Drill(
+        "shrink",
+        "A burst, then a trickle, with max_idle=2",
+        "Down to 2 connections within 4 s",
+        Apart(load.shrink),
+        "s",
+    ),
+    Drill(
+        "cold-burst",
+        "10 callers, a cold pool, a 300 ms link",
+        "All served in under 2 connects' time",
+        Apart(load.cold_burst),
+        "connects",
+        alone=True,
+    ),
+    Drill(
+        "never-closed",
+        "A script never closes its pool",
+        "It exits within 2 s, and prints nothing",
+        Apart(processes.never_closed),
+        "s",
+        alone=True,
+    ),
+    Drill(
+        "name-moves",
+        "The name moves; the old primary stays up",
+        "Writes follow within 3 s",
+        Together(failovers.name_moves, trials=3),
+        "s",
+    ),
+    Drill(
+        "name-moves-late",
+        "The old primary returns as a standby; the name moves late",
+        "Writes work within 3 s of the move",
+        Together(failovers.name_moves_late, trials=3),
+        "s",
+    ),
+    Drill(
+        "read-only",
+        "A host list; the old primary is made read-only",
+        "Writes work within 1 s",
+        Together(failovers.read_only, trials=3),
+        "s",
+    ),
+    Drill(
+        "killed",
+        "A host list; the primary is killed",
+        "Writes work within 2 s",
+        Together(failovers.killed, trials=3),
+        "s",
+    ),
+    Drill(
+        "packets-dropped",
+        "The primary's packets are dropped; the name moves",
+        "Writes work within 10 s; deadlines hold; loans end",
+        Together(failovers.packets_dropped, trials=2),
+        "s",
+    ),
+    Drill(
+        "switchover",
+        "A planned switchover under load",
+        "No call fails, but for a commit in flight",
+        Together(ledger.switchover, trials=2),
+        "failed",
+    ),
+    Drill(
+        "resolver",
+        "The resolver fails, then hangs",
+        "Live connections serve; deadlines hold; no pile of threads",
+        Apart(outages.resolver),
+        "s",
+    ),
+    Drill(
+        "ledger",
+        "20 failovers under load, with synchronous replication",
+        "No acknowledged row is lost, and none doubled",
+        Together(ledger.twenty_failovers),
+    ),
+)
