@@ -43,6 +43,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import flask as flask
+    from . import opentelemetry as opentelemetry
+    from . import prometheus as prometheus
     from . import sqlalchemy as sqlalchemy
     from .failover import FailoverPool
     from .router import Router, RouterMetrics, ServerMetrics
