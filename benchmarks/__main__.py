@@ -12,9 +12,9 @@ from rich.console import Console
 
 from testbed import new_server
 
-from . import failover, faults, memory, speed
+from . import memory, speed
 
-PARTS = ("empty", "transaction", "trips", "memory", "faults", "failover")
+PARTS = ("empty", "transaction", "trips", "memory")
 
 
 def main() -> None:
@@ -45,10 +45,6 @@ def main() -> None:
             console.print(speed.round_trips(server))
         if "memory" in parts:
             console.print(memory.over_many_loans(server, 1_000_000))
-        if "faults" in parts:
-            console.print(faults.recovery(server, min(args.rounds, 5)))
-        if "failover" in parts:
-            console.print(failover.recovery(min(args.rounds, 3)))
 
 
 if __name__ == "__main__":
