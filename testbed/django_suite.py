@@ -33,11 +33,14 @@ SUITES = (
     "queries",
     "timezones",
 )
-#: Tests of psycopg_pool's own internals. docs/django.rst lists them too.
+#: Tests of the stock pool's internals. docs/django.rst lists them too.
 EXCUSED = {
     "backends.postgresql.tests.Tests.test_connect_pool": "expects psycopg_pool's PoolTimeout class",
     "backends.postgresql.tests.Tests.test_pooling_health_checks": "reads psycopg_pool's private _check",
     "backends.postgresql.tests.Tests.test_pool_check_can_be_overridden": "reads the same _check",
+    "backends.postgresql.tests.Tests.test_pooling_not_support_persistent_connections": (
+        "expects the wording of Django's own error"
+    ),
 }
 
 

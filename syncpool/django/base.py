@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from os import getpid
-from typing import Any
+from typing import Any, cast
+from weakref import WeakSet
 
 import psycopg
+from django.core.signals import request_finished, request_started
+from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 from django.db.backends.postgresql import base
 from django.db.backends.utils import CursorWrapper
 from django.utils.asyncio import async_unsafe
 
-from .. import ConnectionPool
-from . import config, pools, threads
+from .. import ConnectionPool, Router, cookie
+from . import config, pools, replicas, threads, writes
 from .creation import DatabaseCreation
 from .schema import DatabaseSchemaEditor
 
@@ -23,17 +26,37 @@ class DatabaseWrapper(base.DatabaseWrapper):
     SchemaEditorClass = DatabaseSchemaEditor
     #: The process that borrowed `connection`. None if that is not from a pool.
     _borrower: int | None = None
+    #: On a replica alias: its primary, and the token that `connection` was borrowed with.
+    _replica_of: str | None = None
+    _borrowed_after: str | None = None
+
+    def __init__(self, settings_dict: dict[str, Any], alias: str = DEFAULT_DB_ALIAS) -> None:
+        if alias != NO_DB_ALIAS and settings_dict.get("REPLICA_OF"):
+            replicas.inherit(alias, settings_dict)
+            self._replica_of = settings_dict["REPLICA_OF"]
+            self._cursors: WeakSet[CursorWrapper] = WeakSet()
+        super().__init__(settings_dict, alias)
+        self._has_replicas = alias != NO_DB_ALIAS and replicas.has_replicas(settings_dict)
+        self._trail = writes.Trail()
+        if self._has_replicas:
+            request_started.connect(_forget_writes)
+            request_finished.connect(_forget_writes)
 
     @property
     def pool(self) -> ConnectionPool[Any] | None:
-        return pools.pool_for(self) if self._is_pooled() else None
+        return pools.pool_for(self._primary()) if self._is_pooled() else None
+
+    @property
+    def router(self) -> Router[Any] | None:
+        """The router of an alias with replicas, or of its replica alias."""
+        return pools.router_for(self._primary()) if self._is_pooled() else None
 
     def close_pool(self) -> None:
-        pools.close_alias(self.alias)
+        pools.close_alias(self._replica_of or self.alias)
 
     def get_connection_params(self) -> dict[str, Any]:
         params = super().get_connection_params()
-        if self.alias == NO_DB_ALIAS and config.pool_options(self).get("failover"):
+        if self.alias == NO_DB_ALIAS and config.follows_primary(self):
             params.setdefault("target_session_attrs", "read-write")  # it creates and drops databases
         return params
 
@@ -58,11 +81,70 @@ class DatabaseWrapper(base.DatabaseWrapper):
         return connection
 
     def _borrow(self) -> psycopg.Connection[Any]:
+        if self._replica_of:
+            return self._borrow_to_read()
+        if self._has_replicas:
+            self._return_fallbacks()
         pool: ConnectionPool[psycopg.Connection[Any]] = pools.pool_for(self)
         if label := threads.request_label():
             return pool.getconn(label=label)
         # A command, a shell or a worker keeps its connection for as long as it likes.
         return pool.getconn(leak_threshold=None)
+
+    def _borrow_to_read(self) -> psycopg.Connection[Any]:
+        primary = self._primary()
+        if replicas.is_under_test(self.settings_dict) and not replicas.is_under_test(primary.settings_dict):
+            problem = f"{primary.alias!r} has no test database. Add it to the test's `databases`"
+            raise config.refusal(self, problem)
+        router = cast("Router[psycopg.Connection[Any]]", primary.router)
+        self._borrowed_after = token = primary._token()
+        label = threads.request_label()
+        terms: dict[str, Any] = {"label": label} if label else {"leak_threshold": None}
+        fallback = token is not None or config.may_fall_back(primary)
+        return router.replica(after=cookie.vetted(router, token), fallback=fallback, **terms).__enter__()
+
+    def _primary(self) -> DatabaseWrapper:
+        return cast("DatabaseWrapper", connections[self._replica_of]) if self._replica_of else self
+
+    def _token(self) -> str | None:
+        """On a primary: what a replica must have replayed to serve this thread."""
+        trail = self._trail
+        if trail.outdated and (router := self.router):
+            trail.token, trail.outdated = cookie.position(router, self.connection), False
+        return trail.token
+
+    def _is_behind(self) -> bool:
+        """On a replica alias: its connection was chosen before a write that it has to show."""
+        trail = self._primary()._trail
+        return self.connection is not None and (trail.outdated or trail.token != self._borrowed_after)
+
+    def _is_busy(self) -> bool:
+        return not self.autocommit or any(not cursor.cursor.closed for cursor in self._cursors)
+
+    def _return_fallbacks(self) -> None:
+        """Threads that each hold one of the primary's connections must not all wait for a second."""
+        for other in connections.all(initialized_only=True):
+            if isinstance(other, DatabaseWrapper) and other._replica_of == self.alias:
+                lender = getattr(other.connection, "_pool", None)
+                if lender is self.pool and not other._is_busy():
+                    other.close()
+
+    def _cursor(self, name: str | None = None) -> CursorWrapper:
+        self._catch_up()
+        cursor: CursorWrapper = super()._cursor(name)  # type: ignore[misc]
+        if self._replica_of:
+            self._cursors.add(cursor)
+        return cursor
+
+    def make_cursor(self, cursor: Any) -> CursorWrapper:
+        return writes.Cursor(cursor, self) if self._has_replicas else super().make_cursor(cursor)
+
+    def make_debug_cursor(self, cursor: Any) -> Any:
+        return writes.DebugCursor(cursor, self) if self._has_replicas else super().make_debug_cursor(cursor)
+
+    def _commit(self) -> None:
+        self._trail.outdated = self._trail.wrote  # a token taken inside the transaction is too early
+        super()._commit()  # type: ignore[misc]
 
     def _close(self) -> None:
         with self.wrap_database_errors:
@@ -75,6 +157,8 @@ class DatabaseWrapper(base.DatabaseWrapper):
 
     def close_if_unusable_or_obsolete(self) -> None:
         self._forget_inherited()
+        if self._replica_of and not self._is_busy():
+            self.close()  # the parent's checks would first exchange it for a fresher one
         super().close_if_unusable_or_obsolete()
 
     def close_if_health_check_failed(self) -> None:
@@ -90,7 +174,18 @@ class DatabaseWrapper(base.DatabaseWrapper):
             return False
         return bool(self._configure_timezone(self.connection))  # type: ignore[attr-defined]
 
+    def get_autocommit(self) -> bool:
+        # atomic() asks this first, and its connection can't be exchanged afterwards.
+        self._catch_up()
+        return super().get_autocommit()
+
+    def _catch_up(self) -> None:
+        if self._replica_of and self._is_behind() and not self._is_busy():
+            self.close()
+
     def prepare_database(self) -> None:
+        if self._replica_of:
+            raise config.refusal(self, f"a replica can't be migrated. Migrate {self._replica_of!r}")
         self.creation.finish_switch()  # the test runner migrates straight after it has changed NAME
         super().prepare_database()
 
@@ -124,3 +219,9 @@ class DatabaseWrapper(base.DatabaseWrapper):
             and self.autocommit == self.settings_dict["AUTOCOMMIT"]
         ):
             self.connection = None
+
+
+def _forget_writes(**kwargs: object) -> None:
+    for wrapper in connections.all(initialized_only=True):
+        if isinstance(wrapper, DatabaseWrapper):
+            wrapper._trail = writes.Trail()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.postgresql.base import DatabaseWrapper
+from psycopg.conninfo import make_conninfo
 
-from .. import ConnectionPool, FailoverPool
+from .. import ConnectionPool, FailoverPool, Router
+from . import replicas
 
 _ADDRESS = "use NAME, USER, PASSWORD, HOST, PORT and OPTIONS, which the test runner and dbshell read too"
 _RESERVED = {
@@ -17,6 +19,7 @@ _RESERVED = {
     "open": "the pool opens on first use, in each process",
     "close_returns": "closing Django's connection always returns it",
 }
+_PLACE = ("host", "hostaddr", "port")
 _UTC = {"utc", "uct", "gmt", "universal", "zulu"}
 
 
@@ -38,24 +41,39 @@ def shares_sessions(wrapper: DatabaseWrapper) -> bool:
     return pool_options(wrapper).get("pooler") == "transaction"
 
 
+def follows_primary(wrapper: DatabaseWrapper) -> bool:
+    options = pool_options(wrapper)
+    return bool(options.get("failover")) or "replicas" in options
+
+
+def may_fall_back(wrapper: DatabaseWrapper) -> bool:
+    """With no replicas, as in development and in tests, reads have only the primary."""
+    return pool_options(wrapper).get("replica_fallback", True) or not _replicas(wrapper)
+
+
 def check_max_age(wrapper: DatabaseWrapper) -> None:
     if (age := wrapper.settings_dict.get("CONN_MAX_AGE", 0)) != 0:
         raise refusal(
             wrapper,
-            f"CONN_MAX_AGE is {age!r}. Pooling doesn't support persistent connections. Each thread would "
-            "keep one from the others: set it to 0, and limit their age with OPTIONS['pool']['max_lifetime']",
+            f"CONN_MAX_AGE is {age!r}, so each thread would keep its connection out of the pool between "
+            "requests. Set it to 0, and limit their age with OPTIONS['pool']['max_lifetime']",
         )
 
 
-def make_pool(wrapper: DatabaseWrapper) -> ConnectionPool[Any]:
+def make_pool(wrapper: DatabaseWrapper) -> ConnectionPool[Any] | Router[Any]:
     """The pool keeps `wrapper`, whose settings must never change, and asks it for each connect."""
     options = {"name": wrapper.alias, **pool_options(wrapper)}
     for name, reason in _RESERVED.items():
         if name in options:
             raise refusal(wrapper, f"OPTIONS['pool'] can't have {name!r}: {reason}")
-    failover = options.pop("failover", False)
-    if not isinstance(failover, bool):
-        raise refusal(wrapper, f"OPTIONS['pool']['failover'] must be True or False, not {failover!r:.40}")
+    routed = "replicas" in options
+    for name in ("max_lag", "replica_fallback"):
+        if name in options and not routed:
+            raise refusal(wrapper, f"OPTIONS['pool'] has {name!r}, which needs 'replicas' beside it")
+    for name in ("failover", "replica_fallback"):
+        if not isinstance(flag := options.pop(name, False), bool):
+            raise refusal(wrapper, f"OPTIONS['pool'][{name!r}] must be True or False, not {flag!r:.40}")
+    failover = follows_primary(wrapper)
     for name in ("check_interval", "grace"):
         if name in options and not failover:
             raise refusal(wrapper, f"OPTIONS['pool'] has {name!r}, which needs 'failover': True beside it")
@@ -68,11 +86,35 @@ def make_pool(wrapper: DatabaseWrapper) -> ConnectionPool[Any]:
 
     pool_class: type[ConnectionPool[Any]] = FailoverPool if failover else ConnectionPool
     try:
+        if routed:
+            del options["replicas"]
+            return _make_router(connect_arguments, _replicas(wrapper), options)
         # A function is checked only at a connect, so a pool that is never opened checks its present answer.
         pool_class(kwargs=connect_arguments(), **options)
         return pool_class(kwargs=connect_arguments, close_returns=True, **options)
     except (TypeError, ValueError) as error:
         raise refusal(wrapper, f"the pool refused OPTIONS. {error}") from None
+
+
+def _replicas(wrapper: DatabaseWrapper) -> list[str]:
+    found = replicas.conninfos(pool_options(wrapper)["replicas"], wrapper.settings_dict["PORT"])
+    return [] if replicas.is_under_test(wrapper.settings_dict) else found
+
+
+def _make_router(
+    arguments: Callable[[], dict[str, Any]], standbys: list[str], options: dict[str, Any]
+) -> Router[Any]:
+    """The place is each server's own, and the rest of the arguments are for all."""
+
+    def primary() -> str:
+        return make_conninfo(**{name: value for name, value in arguments().items() if name in _PLACE})
+
+    def shared() -> dict[str, Any]:
+        dropped = (*_PLACE, "target_session_attrs")  # the router checks each server's role itself
+        return {name: value for name, value in arguments().items() if name not in dropped}
+
+    Router(primary(), standbys, kwargs=shared(), **options)
+    return Router(primary, standbys, kwargs=shared, close_returns=True, **options)
 
 
 def _session_settings(wrapper: DatabaseWrapper, given: object) -> object:

@@ -7,7 +7,7 @@ from typing import Any
 from django.db import connections
 from django.db.backends.postgresql import creation
 
-from . import pools
+from . import pools, replicas
 
 
 class DatabaseCreation(creation.DatabaseCreation):
@@ -16,6 +16,7 @@ class DatabaseCreation(creation.DatabaseCreation):
 
     def _create_test_db(self, *args: Any, **kwargs: Any) -> Any:
         self._real = real = self.connection.settings_dict["NAME"]
+        replicas.mark_under_test(self.connection.settings_dict)
         _leave(real)  # it may be the template
         return super()._create_test_db(*args, **kwargs)  # type: ignore[misc]
 
@@ -28,7 +29,11 @@ class DatabaseCreation(creation.DatabaseCreation):
     def set_as_test_mirror(self, primary_settings_dict: dict[str, Any]) -> None:
         real = self.connection.settings_dict["NAME"]
         super().set_as_test_mirror(primary_settings_dict)
-        if real != primary_settings_dict["NAME"]:
+        if self.connection.settings_dict.get("REPLICA_OF"):  # it has no pool of its own
+            replicas.mark_under_test(self.connection.settings_dict)
+            self.connection.close()
+        elif real != primary_settings_dict["NAME"]:
+            replicas.mark_under_test(self.connection.settings_dict)
             self.connection.close()  # Django leaves it open
             pools.close_database(real)
 

@@ -12,36 +12,47 @@ from weakref import WeakKeyDictionary
 from django.conf import settings
 from django.db.backends.postgresql.base import DatabaseWrapper
 
-from .. import ConnectionPool
+from .. import ConnectionPool, Router
 from .config import check_max_age, make_pool
 
 _DECISIVE = ("NAME", "USER", "PASSWORD", "HOST", "PORT", "OPTIONS")
 
-_current: dict[str, tuple[list[object], ConnectionPool[Any]]] = {}
-#: The database of each pool, including one that has been replaced and still has loans out.
-_databases: WeakKeyDictionary[ConnectionPool[Any], str] = WeakKeyDictionary()
+_Entry = tuple[list[object], ConnectionPool[Any], Router[Any] | None]
+_current: dict[str, _Entry] = {}
+#: The database of each pool and router, including one that has been replaced and still has loans out.
+_databases: WeakKeyDictionary[ConnectionPool[Any] | Router[Any], str] = WeakKeyDictionary()
 
 
 def pool_for(wrapper: DatabaseWrapper) -> ConnectionPool[Any]:
+    return _entry_for(wrapper)[1]
+
+
+def router_for(wrapper: DatabaseWrapper) -> Router[Any] | None:
+    return _entry_for(wrapper)[2]
+
+
+def _entry_for(wrapper: DatabaseWrapper) -> _Entry:
     while True:  # of threads that race, one installs its pool; the others' have not connected
         entry = _current.get(wrapper.alias)
         if entry and entry[0] == _recipe(wrapper) and not entry[1].closed:
-            return entry[1]
+            return entry
         if entry is None:
             check_max_age(wrapper)
         frozen = type(wrapper)(_snapshot(wrapper.settings_dict), wrapper.alias)
         vars(frozen).update(timezone=wrapper.timezone, timezone_name=wrapper.timezone_name)
-        pool = make_pool(frozen)
-        _databases[pool] = frozen.settings_dict["NAME"]
+        made = make_pool(frozen)
+        pool, router = (made.pool, made) if isinstance(made, Router) else (made, None)
+        _databases[made] = _databases[pool] = frozen.settings_dict["NAME"]
         if entry and _current.get(wrapper.alias) is entry and (old := _current.pop(wrapper.alias, None)):
             _retire(old[1])
-        if _current.setdefault(wrapper.alias, (_recipe(frozen), pool))[1] is pool:
-            return pool
+        entry = _current.setdefault(wrapper.alias, (_recipe(frozen), pool, router))
+        if entry[1] is pool:
+            return entry
 
 
 def close_alias(alias: str) -> None:
     if entry := _current.pop(alias, None):
-        entry[1].close()
+        (entry[2] or entry[1]).close()
 
 
 def close_database(name: str) -> None:

@@ -8,11 +8,12 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from werkzeug.utils import import_string
 
-from .. import ConnectionPool, FailoverPool
+from .. import ConnectionPool, FailoverPool, Router, cookie
 
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 # What other extensions call our keys. These are too far from our names to be found by spelling.
@@ -20,12 +21,26 @@ _FOREIGN = {
     **dict.fromkeys(("CONNINFO", "DSN", "DATABASE_URL", "DATABASE_URI"), "URL"),
     **dict.fromkeys(("POOL_SIZE", "MAX_CONNECTIONS"), "MAX_SIZE"),
     **dict.fromkeys(("STATEMENT_TIMEOUT", "SEARCH_PATH"), "SETTINGS"),
+    **dict.fromkeys(("REPLICA_URL", "REPLICA_URLS"), "REPLICAS"),
+    **dict.fromkeys(("COOKIE", "READ_YOUR_WRITES"), "REPLICA_COOKIE"),
+    "FALLBACK": "REPLICA_FALLBACK",
 }
 #: The arguments of connect() that libpq doesn't parse, and for which the text "False" would be true.
 _TYPED_KWARGS = {"autocommit": "bool", "prepare_threshold": "int | None"}
+_OWN_FLAGS = {"failover": False, "replica_cookie": False, "replica_fallback": True}
+_OWN = {"url": "str", "replicas": "list", "max_lag": "float"} | dict.fromkeys(_OWN_FLAGS, "bool")
 
 
-def make_pool(config: Mapping[str, Any], prefix: str) -> ConnectionPool[Any]:
+@dataclass(frozen=True)
+class Replicas:
+    router: Router[Any]
+    fallback: bool
+    #: The cookie's name, if there is to be one.
+    cookie: str | None
+    lifetime: int
+
+
+def make_pool(config: Mapping[str, Any], prefix: str) -> tuple[ConnectionPool[Any], Replicas | None]:
     options = _read(config, prefix)
     url = options.pop("url", None)
     if url is None:
@@ -33,24 +48,36 @@ def make_pool(config: Mapping[str, Any], prefix: str) -> ConnectionPool[Any]:
             f"{prefix}_URL is not set in app.config. Give it a 'postgresql://' URL before init_app(), or "
             f"export FLASK_{prefix}_URL and call app.config.from_prefixed_env()."
         )
-    failover = options.pop("failover", False)
-    if not isinstance(failover, bool):
-        raise ValueError(f"{prefix}_FAILOVER must be true or false")
-    if not failover:
+    flags = {name: options.pop(name, default) for name, default in _OWN_FLAGS.items()}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise ValueError(f"{prefix}_{name.upper()} must be true or false")
+    failover, routed = flags["failover"], options.get("replicas") not in (None, [], ())
+    if not routed:  # so that development needs no other configuration than production
+        options = {name: value for name, value in options.items() if name not in _OWN}
+    if not (failover or routed):
         for option in sorted(options.keys() - _annotations(ConnectionPool).keys()):
-            raise ValueError(f"{prefix}_{option.upper()} works only with {prefix}_FAILOVER = True")
+            raise ValueError(
+                f"{prefix}_{option.upper()} works only with {prefix}_FAILOVER = True, or replicas"
+            )
     try:
-        return (FailoverPool if failover else ConnectionPool)(url, **options)
+        if not routed:
+            return (FailoverPool if failover else ConnectionPool)(url, **options), None
+        router: Router[Any] = Router(url, **options)
     except (TypeError, ValueError) as error:
         # The pool's message names its option. The reader has to find a key.
         words = re.findall(r"\w+", str(error).replace("conninfo", "url"))
+        if words[:1] in (["replica"], ["replicas"]):
+            words = ["replicas"]
         given = [word for word in dict.fromkeys(words) if word == "url" or word in options]
         keys = " or ".join(f"{prefix}_{option.upper()}" for option in given or ["url"])
         raise ValueError(f"bad {keys}: {error}") from None
+    cookie_name = f"{prefix.lower()}_position" if flags["replica_cookie"] else None
+    return router.pool, Replicas(router, flags["replica_fallback"], cookie_name, cookie.lifetime(options))
 
 
 def _read(config: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    known = _annotations(ConnectionPool) | _annotations(FailoverPool) | {"url": "str", "failover": "bool"}
+    known = _annotations(ConnectionPool) | _annotations(FailoverPool) | _OWN
     options = {}
     for key, value in config.items():
         if not (isinstance(key, str) and key.upper().startswith(f"{prefix}_")):
@@ -98,6 +125,8 @@ def _convert(key: str, value: object, annotation: str) -> object:
             return json.loads(text)
         # Neither the text nor the decoder's error goes along: they may hold a password.
         raise ValueError(f'{key} must be a dict, or a JSON object such as {{"name": "value"}}')
+    elif kind == "list":
+        return _conninfos(key, text)
     elif kind in ("Callable", "type"):
         try:
             return import_string(text)
@@ -108,11 +137,21 @@ def _convert(key: str, value: object, annotation: str) -> object:
     return text
 
 
+def _conninfos(key: str, text: str) -> object:
+    if not text.startswith("["):
+        # A URL may have commas of its own, and a conninfo spaces, so split only where another URL starts.
+        return re.split(r"[\s,]+(?=postgres(?:ql)?(?:\+\w+)?://)", text.strip(", "))
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    raise ValueError(f"{key} must be a list, a JSON array, or URLs with spaces or commas between them")
+
+
 def _advice(option: str, known: Mapping[str, str], prefix: str) -> str:
     close = difflib.get_close_matches(option, known, n=1, cutoff=0.65)
     if meant := _FOREIGN.get(option.upper()) or (close and close[0].upper()):
         return f"Did you mean {prefix}_{meant}?"
     return (
-        f"The keys are {prefix}_URL, {prefix}_FAILOVER and the pool's options in capitals. "
+        f"The keys are {prefix}_URL, {prefix}_FAILOVER, {prefix}_REPLICAS and the pool's options in "
+        "capitals. "
         f"A second database needs a prefix that doesn't start with {prefix}_."
     )

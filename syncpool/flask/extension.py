@@ -11,9 +11,9 @@ from typing import Any
 import click
 from flask import Flask, current_app, has_app_context, has_request_context, request
 
-from .. import ConnectionPool
-from . import hooks
-from .config import make_pool
+from .. import ConnectionPool, Router
+from . import hooks, reads
+from .config import Replicas, make_pool
 from .sandbox import Sandbox
 from .scope import Block, Connection, Scope, current_scope, current_settings
 
@@ -25,6 +25,7 @@ class _Database:
     """What one extension has in one app."""
 
     pool: ConnectionPool[Any]
+    replicas: Replicas | None
     sandbox: Sandbox | None = None
 
 
@@ -36,6 +37,8 @@ class SyncPool:
             raise ValueError("prefix must be the start of a config key, in capitals, such as 'REPORTS'")
         self._prefix = prefix.rstrip("_")
         self._app = app
+        #: Stands for the extension in a scope, where the loan is that of `replica`.
+        self._reader = object()
         if app is not None:
             self.init_app(app)
 
@@ -49,7 +52,7 @@ class SyncPool:
                 f"app {app.name!r} has a SyncPool for {self._prefix}_URL already. Use that one, or for a "
                 "second database give another prefix, as in SyncPool(app, prefix='REPORTS')."
             )
-        database = _Database(make_pool(app.config, self._prefix))
+        database = _Database(*make_pool(app.config, self._prefix))
         if not databases:
             hooks.install(app)
         app.extensions["syncpool"] = {**databases, self: database}
@@ -60,22 +63,43 @@ class SyncPool:
         return self._database().pool
 
     @property
+    def router(self) -> Router[Any] | None:
+        """The router that `pool` belongs to, or None if the app has no replicas."""
+        replicas = self._database().replicas
+        return replicas.router if replicas else None
+
+    @property
     def connection(self) -> Connection:
         """The connection of this request or app context, borrowed on first use."""
         scope = self._scope()
-        loan = scope.loans.get(self)
-        return loan[1] if loan else scope.borrow(self, self._checkout())
+        if loan := scope.loans.get(self):
+            return loan[1]
+        # It would miss the write. And if it fell back, requests with one connection would wait for a second.
+        scope.release(self._reader)
+        return scope.borrow(self, self._checkout())
+
+    @property
+    def replica(self) -> Connection:
+        """A connection to read from, which shows all that this request or app context has written."""
+        scope, database = self._scope(), self._database()
+        if self in scope.loans or database.sandbox is not None:
+            return self.connection
+        if loan := scope.loans.get(self._reader):
+            return loan[1]
+        block = reads.reading(database.pool, database.replicas, current_settings().get(self), _label())
+        return scope.borrow(self._reader, block)
 
     def release(self) -> None:
         """Commit and return the connection now. The next use borrows another."""
+        self._scope().release(self._reader)
         self._scope().release(self)
 
     def use_settings(self, settings: Mapping[str, Any]) -> None:
         """Give these server settings to each connection that this request or app context borrows."""
-        if self in self._scope().loans:
+        if self._scope().loans.keys() & {self, self._reader}:
             raise RuntimeError(
                 "use_settings() comes too late: the connection is borrowed already. Call it before the "
-                "first use of `connection`, or call release() first."
+                "first use of `connection` or `replica`, or call release() first."
             )
         self.pool.connection(settings=settings)  # checks them here; never entered, it borrows nothing
         chosen = current_settings()
@@ -113,7 +137,8 @@ class SyncPool:
         settings = current_settings().get(self)
         if database.sandbox is not None:
             return database.sandbox.loan(settings)
-        return database.pool.connection(settings=settings, label=_label())
+        block = database.pool.connection(settings=settings, label=_label())
+        return reads.writing(database.replicas, block) if database.replicas else block
 
     def _scope(self) -> Scope:
         if not has_app_context():

@@ -9,10 +9,11 @@ from typing import Any
 
 import flask
 from click.exceptions import Exit
-from flask import Flask, g
+from flask import Flask, Response, g
 from werkzeug.exceptions import ServiceUnavailable
 
-from .. import PoolTimeout, TooManyRequests
+from .. import NoReplica, PoolTimeout, TooManyRequests
+from . import reads
 from .scope import all_scopes, current_scope, scope_key
 
 RETRY_AFTER = 1
@@ -54,7 +55,7 @@ def _shedding(app: Any, handle_exception: Callable[..., Any]) -> Callable[..., A
         *context, error = args
         current_scope().end(error)
         cause = getattr(error, "orig", error)  # SQLAlchemy wraps the driver's errors
-        if not isinstance(cause, (PoolTimeout, TooManyRequests)):
+        if not isinstance(cause, (NoReplica, PoolTimeout, TooManyRequests)):
             return handle_exception(*args)
         app.logger.error("503 for endpoint %s: %s", flask.request.endpoint, cause)
         answer = app.handle_http_exception(*context, ServiceUnavailable(retry_after=RETRY_AFTER))
@@ -66,9 +67,10 @@ def _shedding(app: Any, handle_exception: Callable[..., Any]) -> Callable[..., A
     return handle
 
 
-def _commit(app: Flask, **details: object) -> None:
+def _commit(app: Flask, response: Response, **details: object) -> None:
     """The response is complete and none of it is sent, so an exception from here makes it a 500."""
     current_scope().end()
+    reads.set_cookies(app, response)
 
 
 def _end_request(app: Flask, exc: BaseException | None = None, **details: object) -> None:
