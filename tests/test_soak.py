@@ -50,7 +50,7 @@ def test_late_checkout_fails_unless_the_machine_stood_still(stalls, failed):
         ({"loans": MAX_SIZE - 1}, "slots"),
         ({"threads": 5}, "threads"),
         ({"descriptors": 19}, "descriptors"),
-        ({"blocks": 170_000}, "memory"),
+        ({"blocks": 175_000}, "memory"),
         ({"resident": 60 << 20}, "memory"),
     ],
 )

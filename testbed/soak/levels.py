@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from .faults import Stage, backends
 from .terms import MAX_SIZE, PATIENCE, WORKERS, Census, Stuck
 
-#: Growth that is no leak: a check of the servers may be under way, and caches fill.
-ALLOWANCE = {"threads": 1, "descriptors": 2, "blocks": 8000, "resident": 16 << 20}
+#: Growth that is no leak: a check of the servers may be under way, and caches fill. The pool keeps ten
+#: minutes of readings of its load, which come to about 5,000 blocks.
+ALLOWANCE = {"threads": 1, "descriptors": 2, "blocks": 12_000, "resident": 16 << 20}
 #: Each worker has its pool and a connection to the standby. Their parent has one to each server.
 MOST_BACKENDS = WORKERS * (MAX_SIZE + 1) + 2
 
