@@ -17,6 +17,7 @@ from django.db.models.expressions import RawSQL
 from django.http import JsonResponse
 from django.test import Client
 from django.urls import path
+from tests.replica_reads.helpers import pause_once_fit
 COOKIE, STALE, FRESH = "syncpool_position_default", [True, 0], [False, 1]
 
 class Row(models.Model):
@@ -46,7 +47,8 @@ class Browser(Client):
 """
 
 
-def run(pair, source, pool=(), start="connection.router.open(wait=True)\n", **overrides):
+def run(pair, source, pool=(), **overrides):
+    start = f"if not sys.argv[1:]: pause_once_fit(connection.router, {pair.standby.conninfo()!r})\n"
     replicas = [f"{pair.standby.host}:{pair.standby.port}"]
     pool = {"replicas": replicas, "max_lag": 600, "max_size": 1, **dict(pool)}
     return run_django(

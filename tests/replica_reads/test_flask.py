@@ -8,6 +8,7 @@ from syncpool.flask import SyncPool
 from testbed.server import free_port
 
 from ..helpers import ids, one, run_python, terminate, until
+from .helpers import pause_once_fit
 
 COOKIE = "syncpool_position"
 STALE, FRESH = [True, 0], [False, 1]
@@ -31,8 +32,8 @@ def worker(paused):
         app.add_url_rule("/view", "view", lambda: view(db))
         with app.app_context():
             made.append(db.router or db.pool)
-            if db.router:
-                db.router.open(wait=True)
+            if keys["REPLICAS"] == usual["REPLICAS"]:
+                pause_once_fit(db.router, paused.standby.conninfo())
         client = app.test_client()
         client.db = db
         return client
@@ -179,19 +180,19 @@ def test_a_mistake_names_its_key(key, value):
 def test_the_example_shows_an_entry_to_its_author_first(paused):
     def run(source):
         start = "from examples.replica_reads import *; app = create_app(); client = app.test_client()\n"
-        start += "with app.app_context(): db.router.open(wait=True)\n"
         keys = {"URL": paused.primary.conninfo(), "REPLICAS": paused.standby.conninfo(), "MAX_LAG": "600"}
         return run_python(start + source, **{f"FLASK_SYNCPOOL_{key}": value for key, value in keys.items()})
 
     paused.standby.sql("select pg_wal_replay_resume()")
     run("assert app.test_cli_runner().invoke(args=['init']).exit_code == 0")
     paused.catch_up()
-    paused.standby.sql("select pg_wal_replay_pause()")
     shown = run(
         "import subprocess, sys\n"
         "if sys.argv[1:]:\n"
         "    client.post('/entries', data=dict(text='Hi'))\n"
         f"    sys.exit(print(client.get_cookie({COOKIE!r}).value))\n"
+        "from tests.replica_reads.helpers import pause_once_fit\n"
+        f"with app.app_context(): pause_once_fit(db.router, {paused.standby.conninfo()!r})\n"
         "token = subprocess.check_output([*sys.orig_argv, 'writer'], text=True).strip()\n"
         "print(client.get('/entries').json, client.get('/replicas').json[0]['role'])\n"
         f"client.set_cookie({COOKIE!r}, token); print(client.get('/entries').json)"
