@@ -6,26 +6,41 @@ import argparse
 import logging
 import os
 import platform
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 
 from rich.console import Console
+from rich.table import Table
 
-from testbed import new_server
+from testbed import Server, new_server
 
-from . import memory, speed
+from . import exporters, knee, memory, scale, speed, web
 
-PARTS = ("empty", "transaction", "trips", "memory")
+#: Each takes the server, the number of rounds and the length of a turn.
+PARTS: dict[str, Callable[[Server, int, float], Iterable[Table]]] = {
+    "empty": lambda server, *pace: [speed.throughput(server, "empty", 1, 4, *pace)],
+    "transaction": lambda server, *pace: (
+        speed.throughput(server, "transaction", n, 4, *pace) for n in (1, 4, 32)
+    ),
+    "mixed": lambda server, *pace: [speed.throughput(server, "mixed", 4, 4, *pace)],
+    "link": lambda server, *pace: [speed.over_a_slow_link(server, *pace)],
+    "trips": lambda server, *pace: [speed.round_trips(server)],
+    "replica": lambda server, *pace: [speed.replica_checkout(*pace)],
+    "scale": lambda server, rounds, seconds: [scale.ten_times_larger(server, min(rounds, 7), seconds)],
+    "script": lambda server, rounds, seconds: [scale.script(server, rounds)],
+    "memory": lambda server, *pace: [memory.over_many_loans(server, 1_000_000)],
+    "exporters": lambda server, *pace: [exporters.overhead(server, *pace)],
+    "web": lambda server, rounds, seconds: [web.requests(server, min(rounds, 5))],
+    "knee": lambda server, rounds, seconds: [knee.against_pgbench(server, min(rounds, 3))],
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=PARTS, help="run just this part; may be repeated")
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument(
-        "--seconds", type=float, default=0.15, help="the length of one pool's turn in a round"
-    )
+    parser.add_argument("--seconds", type=float, default=0.1, help="the length of one pool's turn in a round")
     args = parser.parse_args()
-    parts = args.only or PARTS
     logging.disable(logging.WARNING)
     console = Console(width=120)
     with new_server() as server:
@@ -36,15 +51,9 @@ def main() -> None:
         console.print(
             f"{os.cpu_count()} cores, Python {platform.python_version()}, PostgreSQL {postgres}, {packages}"
         )
-        if "empty" in parts:
-            console.print(speed.throughput(server, "empty", 1, 4, args.rounds, args.seconds))
-        if "transaction" in parts:
-            for threads in (1, 4, 32):
-                console.print(speed.throughput(server, "transaction", threads, 4, args.rounds, args.seconds))
-        if "trips" in parts:
-            console.print(speed.round_trips(server))
-        if "memory" in parts:
-            console.print(memory.over_many_loans(server, 1_000_000))
+        for part in args.only or PARTS:
+            for table in PARTS[part](server, args.rounds, args.seconds):
+                console.print(table)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import inspect
 import re
 
 from syncpool.cli.commands import syncpool as command_line
+from syncpool.django import routing
 
 from .helpers import ROOT
 
@@ -45,6 +46,7 @@ def surface():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
+    yield from (f"syncpool.django.routing.{name}" for name in routing.__all__)
     for name, command in command_line.commands.items():
         yield from (
             f"$ syncpool {name} {flag}" for option in command.params for flag in option.opts if "-" in flag
