@@ -84,7 +84,7 @@ def _record_attempts(server: Server, go: threading.Event, seconds: float) -> lis
 
     The record starts after a pause, since no pool knows of an outage until an attempt has failed.
     """
-    attempts = defaultdict(list)
+    attempts: dict[bytes, list[float]] = defaultdict(list)
 
     def turn_away(client: socket.socket) -> None:
         with client, suppress(OSError):
