@@ -1,0 +1,69 @@
+"""The drills run, and tell a pool that holds from one that doesn't."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+from docutils import nodes
+from docutils.core import publish_doctree
+
+from benchmarks.drills.catalog import DRILLS
+from benchmarks.drills.kit import Verdict
+from benchmarks.drills.report import cell
+
+from .helpers import ROOT
+
+
+def drills(*args):
+    command = [sys.executable, "-m", "benchmarks.drills", *args]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=150)
+
+
+def rows(text):
+    """Each drill's cells, by its name."""
+    table = [
+        [" ".join(entry.astext().split()) for entry in row]
+        for row in publish_doctree(text, settings_overrides={"halt_level": 2}).findall(nodes.row)
+    ]
+    return {row[0].partition(":")[0]: row[2:] for row in table}
+
+
+def test_table_shows_who_holds():
+    done = drills("--only", "session-state", "--only", "fork-locked", "--only", "commit-fails")
+    assert done.returncode == 0, done.stdout + done.stderr
+    table = rows(done.stdout)
+    leaked = "FAILED; SET, settings, lock, table, LISTEN, cursor, role"
+    assert table["session-state"] == ["held", leaked, "held", leaked, "held"]
+    assert table["fork-locked"] == ["held", "FAILED; child hung", "held", "FAILED; child hung", "held"]
+    assert table["Rows held"] == ["3 of 3", "1 of 3", "3 of 3", "1 of 3", "3 of 3"]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "shown"),
+    [
+        ([Verdict(True, 0.1)], [Verdict(True, 0.5)], "**BETTER** held: 0.10 s"),
+        ([Verdict(True)], [Verdict(False)], "**BETTER** held"),
+        ([Verdict(True, 0.49)], [Verdict(True, 0.5)], "held: 0.49 s"),
+        ([Verdict(False, math.inf)], [Verdict(True, 0.5)], "FAILED: never"),
+        (
+            [Verdict(True, 1), Verdict(False, 3)],
+            [Verdict(True, 1)] * 2,
+            "FAILED 1 of 2: 2.00 s (1.00 to 3.00)",
+        ),
+        ([Verdict(None)], [Verdict(True)], "drill broke"),
+    ],
+)
+def test_cell_says_what_held_and_marks_a_better_peer(theirs, ours, shown):
+    assert cell(theirs, ours, "s").plain == shown
+
+
+@pytest.mark.parametrize(("option", "value"), [("--only", "frok"), ("--rounds", "0")])
+def test_bad_argument_is_named(option, value):
+    done = drills(option, value)
+    assert done.returncode == 2
+    assert option in done.stderr.splitlines()[-1]
+
+
+def test_manual_has_every_drill():
+    assert {drill.name for drill in DRILLS} <= rows((ROOT / "docs/drills.rst").read_text()).keys()
