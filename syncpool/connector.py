@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from . import process
 from .clock import Clock
-from .driver import green
+from .driver import green, threads
 from .driver.opening import open_session
 from .driver.session import Session
 from .driver.target import CONNECT_TIMEOUT, Target, build_target
@@ -60,7 +60,7 @@ class Connector:
                 name = f"syncpool-{self.reporter.name}-connect"
                 thread = threading.Thread(target=self._run, args=(attempt,), name=name, daemon=True)
                 try:
-                    thread.start()
+                    threads.start(thread)
                 except RuntimeError as error:
                     if "shutdown" in str(error):  # Python 3.12 starts no threads in `atexit`
                         self._run(attempt, carry_on=False)

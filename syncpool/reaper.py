@@ -15,7 +15,7 @@ from contextlib import suppress
 from . import leaks, process, vetting
 from .clock import Clock
 from .connector import Connector
-from .driver import green
+from .driver import green, threads
 from .driver.session import BUSY
 from .events import CloseReason, logger
 from .load import Load
@@ -52,7 +52,7 @@ class Reaper:
         arguments = (weakref.ref(self, self.alarms.put), self.alarms, interval)
         name = f"syncpool-{self.connector.reporter.name}-reaper"
         with suppress(RuntimeError):  # no thread can start just now; the next wait tries again
-            threading.Thread(target=_run, args=arguments, name=name, daemon=True).start()
+            threads.start(threading.Thread(target=_run, args=arguments, name=name, daemon=True))
 
     def sweep(self) -> None:
         connector = self.connector

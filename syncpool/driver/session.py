@@ -19,7 +19,7 @@ from ..clock import Clock
 from ..errors import one_line
 from ..events import CloseReason
 from ..locks import new_lock
-from . import wire
+from . import threads, wire
 from .reset import Reset, apply_sql
 from .sockets import Socket
 from .statements import Statements
@@ -221,7 +221,7 @@ class Session:
         # its own, which on a dead network can hang, so nobody waits for it for long.
         thread = threading.Thread(target=_quietly, args=(cancel,), name="syncpool-cancel", daemon=True)
         try:
-            thread.start()
+            threads.start(thread)
         except RuntimeError:  # the interpreter is exiting, or is out of threads
             return None
         return thread

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..clock import Clock
+from ..driver import threads
 
 #: A call that has run this long may never end, so another of its kind is let start, up to a limit.
 OVERDUE = 5.0
@@ -56,7 +57,7 @@ class Errands:
 
 def in_background(name: str, call: Callable[[], object]) -> None:
     try:
-        threading.Thread(target=call, name=name, daemon=True).start()
+        threads.start(threading.Thread(target=call, name=name, daemon=True))
     except RuntimeError:  # the interpreter is exiting, or is out of threads
         call()
 

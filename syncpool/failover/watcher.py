@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from .. import process
 from ..clock import Clock
 from ..control import cut_loans
-from ..driver import green
+from ..driver import green, threads
 from ..driver.addresses import Address
 from ..driver.target import Target
 from ..events import CloseReason, logger
@@ -96,7 +96,7 @@ class Watcher:
         if self.thread is None:
             try:
                 arguments = (self._owner, self.inbox)
-                threading.Thread(target=_run, args=arguments, name=self._name, daemon=True).start()
+                threads.start(threading.Thread(target=_run, args=arguments, name=self._name, daemon=True))
             except RuntimeError:  # the interpreter is exiting, or is out of threads
                 return False
         return True

@@ -13,7 +13,7 @@ from typing import cast
 
 from .. import process
 from ..clock import Clock
-from ..driver import green
+from ..driver import green, threads
 from ..events import logger
 from .checks import Check, ReplicaCheck, Sampler
 from .lag import NO_HISTORY, Lag
@@ -112,7 +112,7 @@ class Watch:
                 arguments = (weakref.ref(self, check.alarms.put), index, check.alarms)
                 name = f"syncpool-{self.leader.reporter.name}-lag"
                 with suppress(RuntimeError):  # reads go to the primary until a thread can start
-                    threading.Thread(target=_run, args=arguments, name=name, daemon=True).start()
+                    threads.start(threading.Thread(target=_run, args=arguments, name=name, daemon=True))
 
     def _step(self, index: int, was_called: bool) -> float | None:
         """Gives how long the thread is to sleep, or None to end it."""
