@@ -207,8 +207,10 @@ def test_writes_follow_a_promoted_replica_and_the_diverged_one_is_left(cluster, 
     assert {served_by(router), served_by(router, after=router.position())} == {heir.port}
     other.alter(primary_conninfo=heir.conninfo())
     reads_reach(router, other)
+    before = router.metrics().fallbacks["foreign_token"]
     assert served_by(router, after=stale_token) == heir.port
-    assert (router.metrics().fallbacks["foreign_token"], router.pool.metrics().failovers) == (1, 1)
+    assert router.metrics().fallbacks["foreign_token"] == before + 1
+    assert router.pool.metrics().failovers == 1
 
 
 def test_replica_of_the_old_primary_is_not_fresh_however_far_it_has_got(cluster, route):

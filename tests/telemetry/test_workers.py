@@ -84,7 +84,7 @@ def test_a_worker_killed_while_full_stops_looking_full(env, server):
     with Gunicorn(APP, "--threads=4", env=env) as web, psycopg.connect(server.conninfo()) as gate:
         gate.execute("select pg_advisory_xact_lock(1)")
         callers = [in_thread(get, web, "/gate") for _ in range(3)]
-        shows(web, "/usual", saturated=1, waiting_callers=2)
+        shows(web, "/usual", saturated=1, waiting_callers=2, checkouts_total=1)
         until(lambda: backends(server, "wait_event = 'advisory'"))
         ((pid,),) = server.sql("select application_name from pg_stat_activity where wait_event = 'advisory'")
         os.kill(int(pid), signal.SIGKILL)
