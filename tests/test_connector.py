@@ -53,7 +53,10 @@ def test_caller_waits_out_a_short_restart(pool, server):
 
 def test_timeout_tells_an_unreachable_server_from_a_full_pool(make_pool, server):
     pool = make_pool()
-    with stopped(server), pytest.raises(PoolTimeout, match=r"can't be reached.*refused") as caught:
+    with (
+        stopped(server),
+        pytest.raises(PoolTimeout, match=rf"can't be reached.*{server.port} failed") as caught,
+    ):
         pool.getconn(timeout=1)
     assert isinstance(caught.value.__cause__, psycopg.OperationalError)
     assert server.password not in f"{caught.value} {caught.value.__cause__!r} {pool!r} {pool.metrics()}"

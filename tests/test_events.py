@@ -25,7 +25,7 @@ def test_listener_hears_each_kind_of_event(make_pool, server):
     pool.drain()
     with stopped(server), pytest.raises(PoolTimeout):
         pool.getconn(timeout=0.1)
-    assert "refused" in str(heard("error").error)
+    assert "connection to server at" in str(heard("error").error)
     assert [event.kind for event in events[:6]] == [
         "connect",
         "checkout",

@@ -98,7 +98,7 @@ def test_a_wrong_password_gets_one_line(cli, server, command):
 def test_an_unreachable_server_gets_one_line(cli, small_server):
     with stopped(small_server):
         for command in ("doctor", "knee"):
-            assert "Connection refused" in cli(command, small_server.conninfo()).complaint
+            assert "connection to server at" in cli(command, small_server.conninfo()).complaint
 
 
 def test_a_server_that_never_greets_is_given_up_on(cli, relay, monkeypatch):

@@ -111,7 +111,10 @@ def test_commit_that_may_have_happened_has_its_own_status(server, job, relay):
 @pytest.mark.parametrize("fault", ["down", "password", "sql", "unset"])
 def test_failure_is_named_and_changes_nothing(server, job, fault):
     env, words = {
-        "down": ({"DATABASE_URL": server.conninfo(port=free_port()), "DATABASE_WAIT": "0.5"}, "refused"),
+        "down": (
+            {"DATABASE_URL": server.conninfo(port=free_port()), "DATABASE_WAIT": "0.5"},
+            "connection to server at",
+        ),
         "password": ({"DATABASE_URL": server.conninfo(password="sesame")}, "rejected the credentials"),
         "sql": ({}, "more expressions than target columns"),
         "unset": ({"DATABASE_URL": ""}, "set DATABASE_URL"),
