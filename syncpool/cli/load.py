@@ -26,7 +26,6 @@ class Point:
 class _Client:
     link: Link
     sent_at: float = 0.0
-    runs: int = 0
 
 
 def measure(links: Sequence[Link], message: bytes, seconds: float, deadline: float) -> Point:
@@ -57,12 +56,12 @@ def measure(links: Sequence[Link], message: bytes, seconds: float, deadline: flo
                     continue
                 now = perf_counter()
                 latencies.append(now - client.sent_at)
-                client.runs += 1
                 if now - started < seconds:
                     send(client)
                 else:
-                    # Each link is timed to the end of its last run, so a slow query loses no part of one.
-                    rate += client.runs / (now - started)
+                    # An early reading misses the runs in flight, and a late one counts links that have
+                    # stopped. Neither can be too high, so the best is the nearest.
+                    rate = max(rate, len(latencies) / (now - started))
                     selector.unregister(key.fd)
         busy = 1 - waited / (perf_counter() - started)
     latencies.sort()

@@ -2,13 +2,16 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
+from time import perf_counter
 
 import psycopg
 import pytest
 
 from syncpool.cli import curve
 from syncpool.cli.knee import Sweep, conclude, levels
-from syncpool.cli.load import Point
+from syncpool.cli.link import Link
+from syncpool.cli.load import Point, measure
 from testbed import PgBouncer
 
 from ..helpers import ROOT, backends, ids, in_thread, sleeping, terminate, until
@@ -71,6 +74,14 @@ def test_the_figures_agree_with_what_the_server_did(cli, server, sql):
     # The rehearsal, and the first run of each later connection, are not measured.
     measured = sum(point["runs"] for point in points)
     assert server.sql("select count(*), count(distinct pid) from runs") == [(measured + 3, 3)]
+
+
+def test_connections_that_take_turns_do_not_seem_to_do_more(server):
+    """The first in line ends early and the last late, so their own rates add up to far too much."""
+    with ExitStack() as stack:
+        links = [stack.enter_context(Link(server.conninfo())) for _ in range(8)]
+        point = measure(links, b"select pg_advisory_xact_lock(1), pg_sleep(0.05)", 0.1, perf_counter() + 30)
+    assert 0 < point.per_second <= 20
 
 
 def test_it_stays_under_the_servers_free_slots(cli, small_server):
