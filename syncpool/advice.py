@@ -64,16 +64,24 @@ def judge(readings: Sequence[Reading], size: int) -> Advice:
     seconds = recent[-1].at - recent[0].at if recent else 0.0
     loans = recent[-1].loans - recent[0].loans if recent else 0
     full = fmean(r.is_full for r in recent) if recent else 0.0
-    if seconds < LEAST_SECONDS or (loans < LEAST_LOANS and full < STEADY):
+    waiting = fmean(r.waiting > 0 for r in recent) if recent else 0.0
+    if seconds < LEAST_SECONDS or (loans < LEAST_LOANS and max(full, waiting - full) < STEADY):
         return Advice(
             "unknown",
             size,
             f"Too little data: {loans} loans in {seconds:.0f} s at this size, where it takes "
             f"{LEAST_LOANS} in {LEAST_SECONDS:g} to {RECENT:g} s. Ask again under real load.",
         )
+    symptom = f"Callers were waiting for {waiting:.0%} of the last {seconds:.0f} s"
     if full >= STEADY:
-        symptom = f"Callers were waiting for {full:.0%} of the last {seconds:.0f} s"
         return _beyond_size(readings, recent, size, symptom) or _too_small(recent, size, symptom)
+    if waiting - full >= STEADY:
+        return Advice(
+            "slow_server",
+            size,
+            f"{symptom}, though the pool had room: connects are slow or failing, so size is not the cause. "
+            "See the log, and run `syncpool doctor`.",
+        )
     busy = max((recent[-1].held - recent[0].held) / seconds, fmean(r.in_use for r in recent))
     peak = max(r.in_use + r.waiting for r in recent)
     enough = max(2, math.ceil(2 * busy), peak)
@@ -82,7 +90,7 @@ def judge(readings: Sequence[Reading], size: int) -> Advice:
         return Advice(
             "too_large", enough, f"{usage}, and at most {peak} were seen. {enough} would do for this load."
         )
-    return Advice("right", size, f"{usage}, and callers were waiting for {full:.0%} of the time.")
+    return Advice("right", size, f"{usage}, and callers were waiting for {waiting:.0%} of the time.")
 
 
 def _beyond_size(

@@ -94,6 +94,18 @@ def test_slow_server_is_not_taken_for_a_small_pool(make_pool):
         )
 
 
+def test_waiting_for_a_server_with_no_free_slot_is_not_taken_for_calm(make_pool, server, role):
+    server.sql(f"alter role {role} connection limit 2")
+    try:
+        pool = make_pool(server.conninfo(user=role, password="sesame"), max_size=20)
+        with clients(pool, 6, [0.005]):
+            advice = until(lambda: (advice := pool.advice()).verdict != "unknown" and advice)
+    finally:
+        server.sql(f"alter role {role} connection limit -1")
+    assert (advice.verdict, advice.size) == ("slow_server", 20)
+    assert "connects are slow or failing" in advice.reason
+
+
 def test_full_pool_and_long_wait_are_each_logged_once(make_pool, monkeypatch, caplog):
     monkeypatch.setattr("syncpool.load.WARN_WHEN_FULL_FOR", 0.2)
     monkeypatch.setattr("syncpool.load.WARN_WHEN_WAITING_FOR", 0.4)
