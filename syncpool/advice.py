@@ -82,7 +82,7 @@ def judge(readings: Sequence[Reading], size: int) -> Advice:
             f"{symptom}, though the pool had room: connects are slow or failing, so size is not the cause. "
             "See the log, and run `syncpool doctor`.",
         )
-    busy = max((recent[-1].held - recent[0].held) / seconds, fmean(r.in_use for r in recent))
+    busy = max((_held(recent[-1]) - _held(recent[0])) / seconds, fmean(r.in_use for r in recent))
     peak = max(r.in_use + r.waiting for r in recent)
     enough = max(2, math.ceil(2 * busy), peak)
     usage = f"Over {seconds:.0f} s, {busy:.1f} of {size} connections were in use on average"
@@ -141,6 +141,11 @@ def _too_small(recent: Sequence[Reading], size: int, symptom: str) -> Advice:
         f"{symptom}, and up to {wanted} wanted a connection at once. Raise max_size to {better} and "
         "ask again, if the server has the room: `syncpool doctor` checks that.",
     )
+
+
+def _held(reading: Reading) -> float:
+    """Seconds on loan so far. A long loan counts as it goes, and not all at once when it ends."""
+    return reading.held + sum(reading.at - lent for lent, _ in reading.long)
 
 
 def _pace(steps: Sequence[tuple[Reading, Reading]]) -> tuple[float, float] | None:

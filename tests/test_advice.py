@@ -69,6 +69,17 @@ def test_mostly_idle_pool_is_too_large(make_pool):
         assert 2 <= verdict(pool, "too_large").size <= 4
 
 
+def test_a_long_loan_counts_only_for_the_time_that_is_judged(make_pool, monkeypatch):
+    monkeypatch.setattr("syncpool.advice.RECENT", 1.3)
+    monkeypatch.setattr("syncpool.advice.LEAST_LOANS", 1)
+    pool = make_pool(max_size=10, leak_threshold=None)
+    with pool.connection():
+        readings = pool._current.reaper.load.readings
+        until(lambda: readings and readings[-1].long and readings[-1].at - readings[-1].long[0][0] > 3)
+    advice = until(lambda: (advice := pool.advice()).verdict != "unknown" and advice)
+    assert (advice.verdict, advice.size) == ("too_large", 2)
+
+
 def test_leak_is_named_and_no_larger_pool_is_advised(make_pool):
     pool = make_pool(max_size=2, leak_threshold=0.3)
     with pool.connection(label="forgotten"), clients(pool, 4, [0.01]):
