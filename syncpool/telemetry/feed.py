@@ -36,7 +36,7 @@ class Ledger:
         self.pid = getpid()
         self.queues: dict[Stream, deque[float]] = {}
         self.draining = threading.Lock()
-        self._reading = threading.Lock()
+        self.reading = threading.Lock()
         self._last: weakref.WeakKeyDictionary[Source, dict[Series, float]] = weakref.WeakKeyDictionary()
         self._counters: dict[Series, float] = {}
 
@@ -59,7 +59,7 @@ class Ledger:
     def read(self, sources: list[Source]) -> dict[Series, float]:
         """Pools of one name are merged. A closed pool has no gauges, and its counts outlive it."""
         gauges: dict[Series, float] = {}
-        with self._reading:
+        with self.reading:
             for source in sources:
                 last = self._last.setdefault(source, {})
                 closed = _primary(source).closed
@@ -113,13 +113,16 @@ class Feed(Generic[_Ledger]):
         return self._current
 
     def read(self) -> dict[Series, float]:
+        return self.ledger().read(self._living())
+
+    def _living(self) -> list[Source]:
         sources = []
         for key, reference in self._sources.copy().items():
             if (source := reference()) is not None:
                 sources.append(source)
             elif key() is None:
                 self._sources.pop(key, None)
-        return self.ledger().read(sources)
+        return sources
 
     def _hear(self, event: Event) -> None:
         """Runs twice for each loan, so it mostly just appends a number."""
@@ -133,6 +136,11 @@ class Feed(Generic[_Ledger]):
                 return
             queue = ledger.queues.setdefault((event.kind, event.pool), deque())
         queue.append(event.duration)
+        # A closed pool may be collected before the next reading. As in `drain`, the caller doesn't wait.
+        if event.reason is not None:
+            closed = [source for source in self._living() if _primary(source).closed]
+            if closed and not ledger.reading.locked():
+                ledger.read(closed)
         # At a checkout, the work would keep a connection from others.
         if len(queue) >= ledger.batch and event.kind is not EventKind.CHECKOUT:
             ledger.drain(wait=False)

@@ -168,6 +168,15 @@ def test_a_replaced_pool_keeps_its_counts_and_is_not_kept_alive(seen, server):
     assert seen("checkouts_total") == 2
 
 
+def test_a_pool_that_is_closed_and_dropped_between_readings_keeps_its_counts(seen, server):
+    with seen.export(syncpool.ConnectionPool(server.conninfo(), name="shop", max_size=1)) as pool:
+        pool.query("select 1")
+    gone = weakref.ref(pool)
+    del pool
+    until(lambda: (gc.collect(), gone())[1] is None)
+    assert (seen("checkouts_total"), seen("closes_total", "pool_closed")) == (1, 1)
+
+
 def test_bad_arguments_are_named(seen):
     with pytest.raises(TypeError, match="not a str") as caught:
         seen.export("password=sesame")
