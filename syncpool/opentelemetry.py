@@ -14,7 +14,7 @@ except ImportError as error:
 
 from . import EventKind, __version__
 from .telemetry.catalog import DISTRIBUTIONS, MEASURES, Measure
-from .telemetry.feed import Feed, Ledger, Source, Stream, checked_source
+from .telemetry.feed import Feed, Ledger, Source, Stream, checked_source, export_lock
 
 __all__ = ["export"]
 
@@ -53,12 +53,13 @@ def export(pool: Source, *, meter_provider: metrics.MeterProvider | None = None)
     provider = metrics.get_meter_provider() if meter_provider is None else meter_provider
     if not isinstance(provider, metrics.MeterProvider):
         raise TypeError(f"meter_provider must be a MeterProvider, not a {type(provider).__name__}")
-    is_global = provider is metrics.get_meter_provider()
-    feed = _feeds.get(provider) or (_global_feed if is_global else None) or _new_feed(provider)
-    _feeds[provider] = feed
-    if is_global:
-        _global_feed = feed
-    feed.add(source)
+    with export_lock():
+        is_global = provider is metrics.get_meter_provider()
+        feed = _feeds.get(provider) or (_global_feed if is_global else None) or _new_feed(provider)
+        _feeds[provider] = feed
+        if is_global:
+            _global_feed = feed
+        feed.add(source)
 
 
 def _new_feed(provider: metrics.MeterProvider) -> Feed[_Recorder]:

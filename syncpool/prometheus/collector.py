@@ -9,7 +9,7 @@ from functools import cache
 from prometheus_client import REGISTRY, CollectorRegistry, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from ..telemetry.feed import Source, checked_source
+from ..telemetry.feed import Source, checked_source, export_lock
 from .publisher import Publisher
 from .workers import SharedPublisher, shared_folder
 
@@ -43,8 +43,9 @@ def export(pool: Source, *, registry: CollectorRegistry = REGISTRY) -> None:
     source = checked_source(pool)
     if not isinstance(registry, CollectorRegistry):
         raise TypeError(f"registry must be a CollectorRegistry, not a {type(registry).__name__}")
-    if registry not in _collectors:
-        collector = _Collector(registry)
-        registry.register(collector)
-        _collectors[registry] = collector
-    _collectors[registry].publisher.feed.add(source)
+    with export_lock():
+        if registry not in _collectors:
+            collector = _Collector(registry)
+            registry.register(collector)
+            _collectors[registry] = collector
+        _collectors[registry].publisher.feed.add(source)

@@ -15,6 +15,12 @@ from .catalog import DISTRIBUTIONS, Series, pools_of, readings
 Source = ConnectionPool[Any] | Router[Any]
 #: A kind of event and a pool's name.
 Stream = tuple[EventKind, str]
+_export_locks: dict[int, threading.RLock] = {}
+
+
+def export_lock() -> threading.RLock:
+    """Keeps threads from each setting up a feed, or adding one pool twice. A forked child has its own."""
+    return _export_locks.setdefault(getpid(), threading.RLock())
 
 
 def checked_source(source: object) -> Source:

@@ -2,6 +2,8 @@
 
 import gc
 import subprocess
+import sys
+import threading
 import weakref
 
 import pytest
@@ -175,6 +177,25 @@ def test_a_pool_that_is_closed_and_dropped_between_readings_keeps_its_counts(see
     del pool
     until(lambda: (gc.collect(), gone())[1] is None)
     assert (seen("checkouts_total"), seen("closes_total", "pool_closed")) == (1, 1)
+
+
+def test_threads_may_export_at_the_same_moment(seen, make_pool):
+    pools = [make_pool(name="shop", max_size=1) for _ in range(4)]
+    barrier, interval = threading.Barrier(8), sys.getswitchinterval()
+
+    def export(pool):
+        barrier.wait()
+        seen.export(pool)
+
+    sys.setswitchinterval(1e-6)
+    try:
+        for result in [in_thread(export, pool) for pool in pools * 2]:
+            result()
+    finally:
+        sys.setswitchinterval(interval)
+    for pool in pools:
+        pool.query("select 1")
+    assert (seen("max_connections"), seen("checkouts_total"), seen("wait_seconds_count")) == (4, 4, 4)
 
 
 def test_bad_arguments_are_named(seen):
