@@ -33,9 +33,13 @@ class Buckets(Ledger):
             call = self._to_call.pop()  # of threads that race here, one succeeds
         except IndexError:
             return
-        call(self)
+        try:
+            call(self)
+        except RuntimeError:  # no thread can start just now; the next batch tries again
+            self._to_call.append(call)
 
     def record(self, stream: Stream, durations: list[float]) -> None:
+        self.in_use()
         bounds = DISTRIBUTIONS[stream[0]].bounds
         counts = self.fresh.setdefault(stream, [0] * (len(bounds) + 2))
         durations.sort()

@@ -136,6 +136,32 @@ def test_a_registry_that_reads_the_folder_shows_each_series_once(env):
     assert parse(run_python(program, **env))["syncpool_wait_seconds_count", "shop"] == 1
 
 
+def test_a_worker_that_could_not_start_its_thread_tries_again(env):
+    program = """
+        import os, threading, prometheus_client as client, syncpool, syncpool.prometheus
+        from prometheus_client.multiprocess import MultiProcessCollector
+        from tests.helpers import until
+        start = threading.Thread.start
+        def refuse(thread):
+            if thread.name == "syncpool-prometheus":
+                raise RuntimeError("can't start new thread")
+            start(thread)
+        pool = syncpool.ConnectionPool(os.environ["DATABASE_URL"], name="shop")
+        syncpool.prometheus.export(pool)
+        threading.Thread.start = refuse
+        pool.query("select 1")
+        threading.Thread.start = start
+        registry = client.CollectorRegistry()
+        MultiProcessCollector(registry)
+        def is_shown():
+            for _ in range(50):
+                pool.putconn(pool.getconn())
+            return registry.get_sample_value("syncpool_checkouts_total", {"pool": "shop"})
+        until(is_shown)
+    """
+    run_python(program, **env)
+
+
 @pytest.mark.parametrize(
     ("before", "after", "words"),
     [("/missing", "", "not a folder"), ("", "/", "too late")],
