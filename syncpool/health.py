@@ -57,6 +57,8 @@ def check_health(block: Block) -> Health:
                 ask(lease, b"")
             finally:
                 session.deadline = float("inf")
+    except PoolClosed as error:
+        return Health("closed", str(error))
     except psycopg.Error as error:
         # Only the first line: the rest of a timeout names the holders.
         return if_full() or Health("down", one_line(str(error).partition("\n")[0]))

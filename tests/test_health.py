@@ -1,5 +1,7 @@
 import pytest
 
+from testbed.server import free_port
+
 from .helpers import assert_whole, in_thread, stopped, until
 
 
@@ -33,6 +35,14 @@ def test_frozen_connection_is_down_however_lately_it_was_used(make_pool, relay):
     assert pool.health(timeout=0.2).status == "down"
     relay.thaw()
     assert_whole(pool)
+
+
+def test_pool_that_is_closed_during_the_check_is_closed(make_pool, server):
+    pool = make_pool(server.conninfo(port=free_port()), timeout=600)
+    health = in_thread(pool.health, timeout=600)
+    until(lambda: pool.metrics().waiting)
+    pool.close()
+    assert health().status == "closed"
 
 
 def test_closed_pool_and_bad_timeout(pool):
