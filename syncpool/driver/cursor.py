@@ -10,7 +10,7 @@ from psycopg._queries import PostgresQuery
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
-from . import wire
+from . import libpq, wire
 from .session import Session
 
 
@@ -65,9 +65,10 @@ class Cursor(psycopg.Cursor[Any]):
                 self._execute_send(query, binary=binary)
             key = statements.maybe_add_to_cache(query, prepared, name)
         finally:  # libpq can refuse a statement, such as one with too many parameters
-            pgconn.pipeline_sync()
+            libpq.sync(pgconn)
             yield from wire.pipeline_answers(pgconn, results)
             pgconn.exit_pipeline_mode()
+        wire.deliver_notifications(pgconn)
         statements.validate(key, prepared, name, results[-1:])
         wire.raise_first_error(pgconn, results)
         self._set_results(results[-1:])

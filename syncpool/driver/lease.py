@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -38,22 +38,23 @@ _NO_CONNECTION.finish()
 NO_STATEMENTS = Statements()
 
 _SLOTS = ("_session", "_loan", "_pool")
-_MADE_ON_FIRST_USE = (
-    "pgconn",
-    "lock",
-    "adapters",
-    "_prepared",
-    "_notice_handlers",
-    "_notify_handlers",
-    "_notifies_backlog",
-)
+#: Reading any of these marks the session as used.
+_LINKS = ("pgconn", "lock", "_prepared")
+#: What a loan needs a copy of, if it reads it.
+_COPIES: dict[str, Callable[[Lease], object]] = {
+    "adapters": lambda lease: AdaptersMap(lease._adapters),
+    "_notice_handlers": lambda lease: [*lease._configured_handlers[0]],
+    "_notify_handlers": lambda lease: [*lease._configured_handlers[1]],
+    "_notifies_backlog": lambda lease: deque(),
+}
 # Waits that can't commit anything, even in autocommit mode, unless they make a pipeline sync.
 _HARMLESS_WAITS = ("notifies", "exchange", "_enter_gen", "_rollback_gen")
+_OK = int(pq.ConnStatus.OK)
 _STALE_STATEMENT = ("0A000", "26000")
 
 
-class _OnFirstUse:
-    """Stands in for an attribute until it is read. A loan that reads none of them needs no cleaning."""
+class _Link:
+    """Stands in for one of `_LINKS` until it is read. A loan that reads none of them needs no cleaning."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -73,11 +74,17 @@ class _OnFirstUse:
             fill("pgconn", session.pgconn)
             fill("_prepared", session.statements)
         fill("lock", threading.Lock())
-        fill("adapters", AdaptersMap(lease._adapters))
-        fill("_notice_handlers", [*lease._configured_handlers[0]])
-        fill("_notify_handlers", [*lease._configured_handlers[1]])
-        fill("_notifies_backlog", deque())
         return attributes[self._name]
+
+
+class _Copy:
+    """Stands in for one of `_COPIES` until it is read."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._make = name, _COPIES[name]
+
+    def __get__(self, lease: Lease | None, owner: type) -> Any:
+        return self if lease is None else lease.__dict__.setdefault(self._name, self._make(lease))
 
 
 class Lease(psycopg.Connection[Any]):
@@ -204,7 +211,8 @@ class Lease(psycopg.Connection[Any]):
     def _check_connection_ok(self) -> None:
         if self._session is None:
             raise self._refusal()
-        super()._check_connection_ok()
+        if self.pgconn.status != _OK:
+            super()._check_connection_ok()
 
     def _should_cancel(self) -> bool:
         session = self._live_session()
@@ -265,8 +273,10 @@ def _is_moot(gen: Any) -> bool:
     return name == "_close_gen" or (name == "_exit_gen" and gen.gi_frame.f_locals.get("exc_val") is not None)
 
 
-for _name in _MADE_ON_FIRST_USE:
-    setattr(Lease, _name, _OnFirstUse(_name))
+for _name in _LINKS:
+    setattr(Lease, _name, _Link(_name))
+for _name in _COPIES:
+    setattr(Lease, _name, _Copy(_name))
 
 
 _lease_classes: dict[type, type[Lease]] = {}
@@ -285,13 +295,14 @@ def lease_class(base: type) -> type[Lease]:
 def freeze(session: Session) -> None:
     """Make the connection, as it is now, the pattern for its leases."""
     conn = session.conn
+    conn._get_tx_start_command()  # psycopg keeps the answer, so no lease need work it out
     template = {name: getattr(conn, name) for name in _slots(type(conn)) if hasattr(conn, name)} | vars(conn)
     if template["cursor_factory"] is psycopg.Cursor:
         template["cursor_factory"] = Cursor
     template["_adapters"] = conn.adapters
     template["_configured_handlers"] = (tuple(conn._notice_handlers), tuple(conn._notify_handlers))
     session.template = {
-        name: value for name, value in template.items() if name not in _MADE_ON_FIRST_USE + _SLOTS
+        name: value for name, value in template.items() if name not in (*_LINKS, *_COPIES, *_SLOTS)
     }
     session.prepare_options = (session.statements.prepare_threshold, session.statements.prepared_max)
     session.route_messages()

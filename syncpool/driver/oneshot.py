@@ -11,7 +11,7 @@ from psycopg.pq.abc import PGresult
 
 from ..clock import Clock
 from ..options import Options
-from . import wire
+from . import libpq, wire
 from .ending import resets_inline
 from .lease import Lease
 from .session import Session
@@ -45,6 +45,7 @@ def ask(conn: psycopg.Connection[Any], sql: bytes) -> PGresult:
         results: list[PGresult] = []
         conn.pgconn.send_query(sql)
         yield from wire.answers(conn.pgconn, results)
+        wire.deliver_notifications(conn.pgconn)
         wire.raise_first_error(conn.pgconn, results)
         return results[-1]
 
@@ -72,11 +73,11 @@ def _pipelined(
             cursor._send_prepare(name, converted)
         cursor._send_query_prepared(name, converted)
     # The statement has a Sync of its own. Under a shared one, a failing reset would roll it back.
-    pgconn.pipeline_sync()
+    libpq.sync(pgconn)
     if reset:
         for step in session.reset.steps:
             pgconn.send_query_params(step, None)
-        pgconn.pipeline_sync()
+        libpq.sync(pgconn)
 
     results: list[PGresult] = []
     yield from wire.pipeline_answers(pgconn, results)

@@ -130,13 +130,8 @@ class Session:
         if self.unread == "pipeline":
             wire.drive(pgconn, wire.answers_to_sync(pgconn, results), deadline)
             pgconn.exit_pipeline_mode()
-        else:
-            while not pgconn.is_busy():  # as a rule the whole answer is there, and nothing need be waited for
-                if (answer := pgconn.get_result()) is None:
-                    break
-                results.append(answer)
-            else:
-                wire.drive(pgconn, wire.answers(pgconn, results), deadline)
+        elif not wire.take_answer(pgconn, results):  # as a rule it is all there
+            wire.drive(pgconn, wire.answers(pgconn, results), deadline)
         self.unread, self._answers = None, []
         wire.raise_first_error(pgconn, results)
         if pgconn.transaction_status != wire.IDLE:

@@ -25,6 +25,7 @@ FATAL_ERROR = int(pq.ExecStatus.FATAL_ERROR)
 TUPLES_OK = int(pq.ExecStatus.TUPLES_OK)
 PIPELINE_SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
 _COPYING = {int(pq.ExecStatus.COPY_IN), int(pq.ExecStatus.COPY_OUT), int(pq.ExecStatus.COPY_BOTH)}
+_READABLE = waiting.Wait.R
 
 NEVER = math.inf
 #: How often a timed wait looks at the clock.
@@ -57,9 +58,18 @@ def answers(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
     """Read the answer to one message. What has come is kept, even if the link drops before the end."""
     if pgconn.flush():
         yield from generators.send(pgconn)
-    # `fetch` is only needed where `get_result` would block.
-    while result := (yield from generators.fetch(pgconn)) if pgconn.is_busy() else pgconn.get_result():
+    while not take_answer(pgconn, results):
+        if (yield _READABLE):
+            pgconn.consume_input()
+
+
+def take_answer(pgconn: PGconn, results: list[PGresult]) -> bool:
+    """Take the results that libpq has in hand. True if they end the answer to a message."""
+    while not pgconn.is_busy():
+        if (result := pgconn.get_result()) is None:
+            return True
         results.append(result)
+    return False
 
 
 def answers_to_sync(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
@@ -67,8 +77,10 @@ def answers_to_sync(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
     if pgconn.flush():
         yield from generators.send(pgconn)
     while True:
-        result = (yield from generators.fetch(pgconn)) if pgconn.is_busy() else pgconn.get_result()
-        if result is None:
+        if pgconn.is_busy():
+            if (yield _READABLE):
+                pgconn.consume_input()
+        elif (result := pgconn.get_result()) is None:
             if pgconn.transaction_status != ACTIVE:
                 raise psycopg.OperationalError("the connection is lost")
         elif (status := result.status) == PIPELINE_SYNC:
@@ -77,6 +89,13 @@ def answers_to_sync(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
             raise psycopg.ProgrammingError("query() can't run COPY: use cursor.copy() on a connection")
         else:
             results.append(result)
+
+
+def deliver_notifications(pgconn: PGconn) -> None:
+    """Pass on those that came with an answer, as psycopg does after each statement."""
+    while notification := pgconn.notifies():
+        if pgconn.notify_handler:
+            pgconn.notify_handler(notification)
 
 
 def pipeline_answers(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:

@@ -1,11 +1,12 @@
 """BEGIN travels with a transaction's first statement, and nothing else differs from psycopg's cursor."""
 
+import select
 from contextlib import suppress
 
 import psycopg
 import pytest
 
-from ..helpers import ids, one, terminate
+from ..helpers import PATIENCE, ids, one, terminate
 
 INSERT = "insert into t values (%s)"
 
@@ -62,3 +63,15 @@ def test_several_statements_in_one_string_still_work(pool):
         with pool.connection() as conn:
             cursor = conn.execute("select 1; select 2")
             assert (cursor.fetchone(), cursor.nextset(), cursor.fetchone()) == ((1,), True, (2,))
+
+
+def test_a_notification_that_comes_with_the_first_statement_is_delivered(pool, server):
+    heard = []
+    with pool.connection() as conn:
+        conn.add_notify_handler(lambda notify: heard.append(notify.payload))
+        conn.execute("listen news")
+        conn.commit()
+        server.sql("notify news, 'now'")
+        select.select([conn], [], [], PATIENCE)
+        conn.execute("select %s", [1])
+        assert heard == ["now"]
