@@ -7,6 +7,7 @@ import time
 import psycopg
 import pytest
 
+from syncpool import ConnectionPool
 from testbed.namespace import isolated
 
 from ..helpers import backends, in_thread, one, until
@@ -29,13 +30,14 @@ def test_keepalives_are_on_and_the_users_values_win(make_pool, server):
 
 
 def lose_the_server(namespace, pool_class):
-    """One borrower is waiting for an answer when the packets stop, and the other sends afterwards."""
+    """Two borrowers are waiting for an answer when the packets stop, and a third sends afterwards."""
     [address] = namespace.addresses
-    with pool_class(namespace.conninfo(address), min_size=3) as pool:
-        waiting, sending = pool.getconn(leak_threshold=None), pool.getconn(leak_threshold=None)
-        borrowers = [in_thread(one, waiting, "select pg_sleep(15)")]
-        until(lambda: pool.query("select 1 from pg_stat_activity where wait_event = 'PgSleep'"))
-        time.sleep(0.5)  # so that the query has been acknowledged
+    conninfo = namespace.conninfo(address)
+    with pool_class(conninfo, min_size=3) as pool, ConnectionPool(conninfo, kwargs=HASTY) as hasty:
+        *waiting, sending = (each.getconn(leak_threshold=None) for each in (hasty, pool, pool))
+        borrowers = [in_thread(one, conn, "select pg_sleep(15)") for conn in waiting]
+        until(lambda: len(pool.query("select 1 from pg_stat_activity where wait_event = 'PgSleep'")) == 2)
+        time.sleep(0.5)  # so that the queries have been acknowledged
         namespace.drop_packets(address)
         borrowers.append(in_thread(one, sending, "select 1"))
         errors = []
@@ -47,8 +49,10 @@ def lose_the_server(namespace, pool_class):
 
 
 def test_borrowers_get_errors_when_packets_are_dropped(server, pool_class):
-    waiting, sending = isolated(lose_the_server, [server], pool_class)
-    assert "timed out" in waiting
+    hasty, waiting, sending = isolated(lose_the_server, [server], pool_class)
+    assert "timed out" in hasty  # too few probes for the pool to act on, so keepalives alone end this one
+    # On the defaults, the kernel and the pool give up on unanswered probes at the same moment.
+    assert "timed out" in waiting or "stopped acknowledging" in waiting
     assert "stopped acknowledging" in sending
 
 
