@@ -130,6 +130,16 @@ def test_teardown_functions_can_use_the_connection(make, server):
     assert ids(server) == [1, 2, 3]
 
 
+@pytest.mark.parametrize("hook", ["teardown_request", "teardown_appcontext"])
+def test_a_teardown_function_that_raises_is_rolled_back_and_its_connection_returned(make, server, hook):
+    app = Flask("shop")
+    getattr(app, hook)(lambda error: fail(db, KeyError()))
+    app, db = make(app)
+    with pytest.raises(KeyError):
+        get(app, lambda: add(db, 2))
+    assert (ids(server), db.pool.metrics().in_use) == ([2], 0)
+
+
 def test_release_commits_and_returns_early(make, server):
     app, db = make()
     seen = []

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import click
-from flask import Flask, current_app, has_app_context, has_request_context, request
+from flask import Flask, current_app, has_app_context
 
 from .. import ConnectionPool, Router
 from . import hooks, reads
 from .config import Replicas, make_pool
 from .sandbox import Sandbox
-from .scope import Block, Connection, Scope, current_scope, current_settings
+from .scope import Block, Connection, Scope, current_request, current_scope, current_settings
 
 _LONGEST_LABEL = 200
+_current_app: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -75,7 +76,8 @@ class SyncPool:
         if loan := scope.loans.get(self):
             return loan[1]
         # It would miss the write. And if it fell back, requests with one connection would wait for a second.
-        scope.release(self._reader)
+        if scope.loans:
+            scope.release(self._reader)
         return scope.borrow(self, self._checkout())
 
     @property
@@ -150,7 +152,7 @@ class SyncPool:
 
     def _database(self, app: Flask | None = None) -> _Database:
         if app is None:
-            app = current_app if has_app_context() else self._app
+            app = _current_app() if has_app_context() else self._app
         if app is None:
             raise RuntimeError("SyncPool can't tell which app is meant: use `with app.app_context():`")
         database: _Database | None = app.extensions.get("syncpool", {}).get(self)
@@ -160,7 +162,7 @@ class SyncPool:
 
 
 def _label() -> str | None:
-    if has_request_context():
+    if (request := current_request()) is not None:
         label = request.endpoint
     else:
         command = click.get_current_context(silent=True)

@@ -14,7 +14,7 @@ from werkzeug.exceptions import ServiceUnavailable
 
 from .. import NoReplica, PoolTimeout, TooManyRequests
 from . import reads
-from .scope import all_scopes, current_scope, scope_key
+from .scope import all_scopes, current_request, current_scope
 
 RETRY_AFTER = 1
 
@@ -24,11 +24,12 @@ def install(app: Flask) -> None:
     for name in ("preprocess_request", "dispatch_request"):
         setattr(app, name, _rolling_back(getattr(app, name)))
     app.handle_exception = _shedding(app, app.handle_exception)  # type: ignore[method-assign]
-    # Each signal follows all of the app's own functions for that step, in whatever order they were added.
-    flask.request_finished.connect(_commit, app)
-    flask.request_tearing_down.connect(_end_request, app)
+    # Each of these follows all of the app's own functions for that step, in whatever order they were added.
+    # Signals would too, but cost several times as much, and aren't sent once a function has raised.
+    app.process_response = _committing(app, app.process_response)  # type: ignore[method-assign]
+    for name, end in (("do_teardown_request", _end_request), ("do_teardown_appcontext", _end_context)):
+        setattr(app, name, _followed_by(end, getattr(app, name)))
     flask.appcontext_pushed.connect(_begin_context, app)
-    flask.appcontext_tearing_down.connect(_end_context, app)
 
 
 def _rolling_back(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,14 +68,36 @@ def _shedding(app: Any, handle_exception: Callable[..., Any]) -> Callable[..., A
     return handle
 
 
-def _commit(app: Flask, response: Response, **details: object) -> None:
-    """The response is complete and none of it is sent, so an exception from here makes it a 500."""
-    current_scope().end()
-    reads.set_cookies(app, response)
+def _committing(app: Flask, process_response: Callable[..., Response]) -> Callable[..., Response]:
+    @wraps(process_response)
+    def process(*args: Any, **kwargs: Any) -> Response:
+        response = process_response(*args, **kwargs)
+        # The response is complete and none of it is sent, so an exception from here makes it a 500.
+        current_scope().end()
+        reads.set_cookies(app, response)
+        return response
+
+    return process
 
 
-def _end_request(app: Flask, exc: BaseException | None = None, **details: object) -> None:
-    scopes, key = all_scopes(), scope_key()
+def _followed_by(
+    end: Callable[[BaseException | None], None], teardown: Callable[..., None]
+) -> Callable[..., None]:
+    @wraps(teardown)
+    def tear_down(*args: Any, **kwargs: Any) -> None:
+        try:
+            teardown(*args, **kwargs)
+        except BaseException as error:
+            end(error)
+            raise
+        exc = args[-1] if args else kwargs.get("exc")
+        end(exc if isinstance(exc, BaseException) else None)
+
+    return tear_down
+
+
+def _end_request(exc: BaseException | None) -> None:
+    scopes, key = all_scopes(), current_request()
     # A view that calls a function under copy_current_request_context() is torn down while it still runs.
     if key in scopes and not scopes[key].in_view:
         scopes.pop(key).end(exc)
@@ -85,12 +108,11 @@ def _begin_context(app: Flask, **details: object) -> None:
         g._syncpool_handled = handled
 
 
-def _end_context(app: Flask, exc: BaseException | None = None, **details: object) -> None:
+def _end_context(exc: BaseException | None) -> None:
     # Before 8.2.2, click ends a failed command's context as if all were well. An exception that was being
     # handled before the context began is no failure of the context.
-    handled = g.pop("_syncpool_handled", None)
-    if exc is None and sys.exc_info()[1] is not handled:
-        exc = sys.exc_info()[1]
+    if (raised := sys.exc_info()[1]) is not None and raised is not g.pop("_syncpool_handled", None):
+        exc = raised if exc is None else exc
     if (isinstance(exc, SystemExit) and exc.code in (0, None)) or (
         isinstance(exc, Exit) and not exc.exit_code
     ):

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import psycopg
-from flask import Flask, Response, g, has_request_context, request
+from flask import Flask, Response, has_request_context, request
 
 from .. import ConnectionPool, cookie
 from .config import Replicas
-from .scope import Block, Connection
+from .scope import Block, Connection, notes
+
+_TRAILS = "syncpool.trails"
 
 
 @dataclass
@@ -76,7 +78,7 @@ def writing(replicas: Replicas, block: Block) -> Iterator[Connection]:
 
 
 def set_cookies(app: Flask, response: Response) -> None:
-    for replicas, trail in _trails().items():
+    for replicas, trail in notes().get(_TRAILS, {}).items():
         if replicas.cookie and trail.wrote and trail.token:
             response.set_cookie(
                 replicas.cookie,
@@ -102,15 +104,8 @@ def _ending_quietly(block: Block) -> Iterator[Connection]:
             raise
 
 
-def _trails() -> dict[Replicas, _Trail]:
-    """They follow a request into its stream and its threads, and never reach the next one."""
-    holder = request.environ if has_request_context() else vars(g)
-    trails: dict[Replicas, _Trail] = holder.setdefault("syncpool.trails", {})
-    return trails
-
-
 def _trail(replicas: Replicas) -> _Trail:
-    trails = _trails()
+    trails: dict[Replicas, _Trail] = notes().setdefault(_TRAILS, {})
     if replicas not in trails:
         sent = request.cookies.get(replicas.cookie) if replicas.cookie and has_request_context() else None
         trails[replicas] = _Trail(cookie.vetted(replicas.router, sent))

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import psycopg
-from flask import g, has_request_context, request
+from flask import Request, g, has_request_context, request
 
 Connection = psycopg.Connection[Any]
 Block = AbstractContextManager[Connection]
+
+# These are read many times in a request, and the way through a proxy costs ten times as much.
+_g: Callable[[], object] = g._get_current_object
+_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 
 
 class Scope:
@@ -41,21 +46,27 @@ class Scope:
 
 def all_scopes() -> dict[object, Scope]:
     """They hang on the app context, which no two threads share, though several requests may."""
-    scopes: dict[object, Scope] = g.setdefault("_syncpool_scopes", {})
+    scopes: dict[object, Scope] = vars(_g()).setdefault("_syncpool_scopes", {})
     return scopes
 
 
-def scope_key() -> object:
-    return request._get_current_object() if has_request_context() else None  # type: ignore[attr-defined]
+def current_request() -> Request | None:
+    return _request() if has_request_context() else None
 
 
 def current_scope() -> Scope:
-    scopes, key = all_scopes(), scope_key()
+    # The two functions above, written out: each request comes here four times.
+    scopes: dict[object, Scope] = _g().__dict__.setdefault("_syncpool_scopes", {})
+    key = _request() if has_request_context() else None
     return scopes.get(key) or scopes.setdefault(key, Scope())
 
 
+def notes() -> dict[str, Any]:
+    """For what follows a request into its stream and its threads, and never reaches the next one."""
+    return _request().environ if has_request_context() else vars(_g())
+
+
 def current_settings() -> dict[object, dict[str, Any]]:
-    """By extension. They follow a request into its stream and its threads, and never reach the next one."""
-    holder = request.environ if has_request_context() else vars(g)
-    settings: dict[object, dict[str, Any]] = holder.setdefault("syncpool.settings", {})
+    """By extension."""
+    settings: dict[object, dict[str, Any]] = notes().setdefault("syncpool.settings", {})
     return settings
