@@ -142,6 +142,10 @@ class DatabaseWrapper(base.DatabaseWrapper):
     def make_debug_cursor(self, cursor: Any) -> Any:
         return writes.DebugCursor(cursor, self) if self._has_replicas else super().make_debug_cursor(cursor)
 
+    def _set_autocommit(self, autocommit: bool) -> None:
+        if not (autocommit and self.connection.autocommit):  # Django asks for it at each checkout
+            super()._set_autocommit(autocommit)  # type: ignore[misc]
+
     def _commit(self) -> None:
         self._trail.outdated = self._trail.wrote  # a token taken inside the transaction is too early
         super()._commit()  # type: ignore[misc]
