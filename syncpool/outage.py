@@ -7,8 +7,8 @@ import random
 import sys
 
 FIRST_DELAY = 0.1
-#: Low, so that a server is found soon after it returns. One attempt at a time keeps that cheap.
-MAX_DELAY = 1.0
+#: Low, so that a server is in use within a second of its return. One attempt at a time keeps that cheap.
+MAX_DELAY = 0.75
 #: A rejected login can lock an account, so with nobody waiting it is repeated only this often.
 REJECTED_REFILL_DELAY = 30.0
 

@@ -137,7 +137,7 @@ def test_twenty_pools_wait_on_a_stopped_server_without_a_stampede(make_pool, ser
 
 def test_backoff_is_full_jitter_under_a_low_cap():
     delays = [outage.backoff(10**6) for _ in range(1000)]
-    assert 0 <= min(delays) < 0.1 < 0.9 < max(delays) <= 1
+    assert 0 <= min(delays) < 0.1 < 0.65 < max(delays) <= 0.75
     assert max(outage.backoff(0) for _ in range(100)) <= 0.1
 
 
