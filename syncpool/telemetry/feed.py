@@ -41,7 +41,7 @@ class Ledger:
     def __init__(self) -> None:
         self.pid = getpid()
         self.queues: dict[Stream, deque[float]] = {}
-        self.draining = threading.Lock()
+        self.draining: Any = threading.RLock()
         self.reading = threading.Lock()
         self._last: weakref.WeakKeyDictionary[Source, dict[Series, float]] = weakref.WeakKeyDictionary()
         self._counters: dict[Series, float] = {}
@@ -55,12 +55,18 @@ class Ledger:
 
     def drain(self, wait: bool = True) -> None:
         # A borrower never waits: it may be a finalizer or a signal handler, on the thread that is draining.
-        if not wait and self.draining.locked():
+        if not wait and self.draining._is_owned():
             return
-        with self.draining:
-            for stream, queue in self.queues.copy().items():
-                if queue:
-                    self.record(stream, [queue.popleft() for _ in range(len(queue))])
+        try:  # in Python 3.14, an interrupt can leave the lock of a `with` held
+            if self.draining.acquire(blocking=wait):
+                for stream, queue in self.queues.copy().items():
+                    if queue:
+                        self.record(stream, [queue.popleft() for _ in range(len(queue))])
+        finally:
+            try:  # noqa: SIM105
+                self.draining.release()
+            except RuntimeError:  # another thread has it
+                pass
 
     def read(self, sources: list[Source]) -> dict[Series, float]:
         """Pools of one name are merged. A closed pool has no gauges, and its counts outlive it."""
