@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -50,12 +51,17 @@ def rate(work: Work, threads: int, seconds: float) -> float:
         return sum(count.result() for count in counts) / (time.perf_counter() - started)
 
 
+def turns(rivals: int, rounds: int) -> Iterator[int]:
+    """Each round has a new order, so that none always runs in the wake of the same other."""
+    order = random.Random(0)
+    for _ in range(rounds):
+        yield from order.sample(range(rivals), rivals)
+
+
 def interleaved(works: Sequence[Work], threads: int, rounds: int, seconds: float) -> list[Sample]:
     samples = [Sample([]) for _ in works]
     for work in works:
         rate(work, threads, seconds / 3)  # opens connections and prepares statements
-    for turn in range(rounds):
-        for offset in range(len(works)):
-            index = (turn + offset) % len(works)
-            samples[index].values.append(rate(works[index], threads, seconds))
+    for index in turns(len(works), rounds):
+        samples[index].values.append(rate(works[index], threads, seconds))
     return samples

@@ -14,10 +14,10 @@ from testbed import Server
 from testbed.gunicorn import Gunicorn
 from testbed.programs import program
 
-from .timing import Sample
+from .timing import Sample, turns
 
 APPS = {"Flask": "benchmarks.apps.flask_app:app", "Django": "benchmarks.apps.django_app:app"}
-SOURCES = ("syncpool", "psycopg_pool", "psycopg_pool, safe", "no pool")
+SOURCES = ("syncpool", "syncpool, no reset", "psycopg_pool", "psycopg_pool, safe", "no pool")
 #: Processes, and the threads in each. A pool has one connection for each thread.
 WORKERS = {"sync": (2, 1), "gthread": (1, 4)}
 CLIENTS = 8
@@ -26,7 +26,7 @@ _MILLISECONDS = {"us": 0.001, "ms": 1.0, "s": 1000.0}
 
 
 def requests(server: Server, rounds: int, seconds: int = 1) -> Table:
-    """Takes about 16 * (`rounds` + 1) * `seconds`. wrk counts in whole seconds."""
+    """Takes about 20 * (`rounds` + 1) * `seconds`. wrk counts in whole seconds."""
     table = Table("App", "Workers", "Connections", "Per second", "p99, ms", "syncpool ÷ this")
     table.title = f"One-query view under gunicorn: {CLIENTS} clients"
     server.sql("create table bench_items (id int primary key, name text not null)")
@@ -60,12 +60,10 @@ def _race(
         for web in webs:
             _check_answer(web)
             _load(web, seconds)  # opens connections and prepares statements
-        for turn in range(rounds):
-            for offset in range(len(webs)):
-                index = (turn + offset) % len(webs)
-                rate, tail = _load(webs[index], seconds)
-                rates[index].values.append(rate)
-                tails[index].values.append(tail)
+        for index in turns(len(webs), rounds):
+            rate, tail = _load(webs[index], seconds)
+            rates[index].values.append(rate)
+            tails[index].values.append(tail)
     return rates, tails
 
 

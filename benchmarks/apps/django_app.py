@@ -9,12 +9,13 @@ from django.http import HttpRequest, JsonResponse
 from django.urls import path
 from psycopg.conninfo import conninfo_to_dict
 
-from .choice import SAFE, SIZE, SOURCE, URL, reset
+from .choice import OURS, RESET_SESSION, SAFE, SIZE, SOURCE, URL, reset
 
 options: dict[str, object] = {**conninfo_to_dict(URL)}
 if SOURCE != "no pool":
-    options["pool"] = {"min_size": SIZE, "max_size": SIZE, **({"reset": reset} if SAFE else {})}
-engine = "syncpool.django" if SOURCE == "syncpool" else "django.db.backends.postgresql"
+    cleaning = {"reset_session": RESET_SESSION} if OURS else {"reset": reset if SAFE else None}
+    options["pool"] = {"min_size": SIZE, "max_size": SIZE, **cleaning}
+engine = "syncpool.django" if OURS else "django.db.backends.postgresql"
 settings.configure(
     ALLOWED_HOSTS=["127.0.0.1"],
     DATABASES={

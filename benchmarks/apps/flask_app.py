@@ -8,7 +8,7 @@ from flask import Flask
 
 from syncpool.flask import SyncPool
 
-from .choice import SAFE, SIZE, SOURCE, URL, reset
+from .choice import OURS, RESET_SESSION, SAFE, SIZE, SOURCE, URL, reset
 
 app = Flask(__name__)
 
@@ -18,8 +18,9 @@ def read(conn: psycopg.Connection, number: int) -> dict[str, str]:
     return {"name": name}
 
 
-if SOURCE == "syncpool":
+if OURS:
     app.config.update(SYNCPOOL_URL=URL, SYNCPOOL_MIN_SIZE=SIZE, SYNCPOOL_MAX_SIZE=SIZE)
+    app.config.update(SYNCPOOL_RESET_SESSION=RESET_SESSION)
     db = SyncPool(app)
 
     def item(number: int) -> dict[str, str]:
