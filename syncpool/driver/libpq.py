@@ -1,7 +1,7 @@
 """Sends a pipeline's Sync with the GIL released.
 
-psycopg keeps it for that call, though not for its other sends. If the kernel then runs something else on that
-core, such as a local server that the send has woken, all of the process's threads stand still.
+psycopg's C module keeps it for that call, though not for its other sends. If the kernel then runs something
+else on that core, such as a local server that the send has woken, all of the process's threads stand still.
 """
 
 from __future__ import annotations
@@ -13,12 +13,16 @@ import psycopg
 from psycopg import pq
 from psycopg.pq.abc import PGconn
 
-# The symbol is looked up through psycopg's own module, and so in the very libpq that it uses.
-_module = sys.modules[pq.PGconn.__module__]
-_library = _module.impl.pq if pq.__impl__ == "python" else ctypes.CDLL(_module.__file__)
-_sync = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("PQpipelineSync", _library))
+# The symbol is looked up through psycopg's own module, and so in the libpq that it is linked with. But one
+# that the program has loaded globally takes that one's place, and to mix the two would crash the process.
+_sync = None
+if pq.__impl__ != "python" and not hasattr(ctypes.CDLL(None), "PQpipelineSync"):
+    _library = ctypes.CDLL(sys.modules[pq.PGconn.__module__].__file__)
+    _sync = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("PQpipelineSync", _library))
 
 
 def sync(pgconn: PGconn) -> None:
-    if not _sync(pgconn.pgconn_ptr):  # that of a closed connection is None, which libpq refuses
+    if _sync is None:
+        pgconn.pipeline_sync()
+    elif not _sync(pgconn.pgconn_ptr):  # that of a closed connection is None, which libpq refuses
         raise psycopg.OperationalError(f"sending failed: {pgconn.get_error_message()}")
