@@ -130,6 +130,8 @@ def _commit(session: Session, options: Options, complain: Complain) -> psycopg.E
         if results[-1].status != FATAL_ERROR:
             if tail:
                 _after_reset(session, results[-1])
+            else:
+                wire.deliver_notifications(pgconn)
             return None
     except psycopg.Error as error:
         trouble = error

@@ -96,3 +96,5 @@ def _pipelined(
         raise psycopg.ProgrammingError("query() commits by itself: for a transaction, use connection()")
     statements.validate(statements.maybe_add_to_cache(converted, prepare, name), prepare, name, results)
     cursor._set_results(results)
+    if not reset:
+        wire.deliver_notifications(pgconn)

@@ -202,3 +202,11 @@ def test_leaving_in_the_middle_of_an_autocommit_statement_raises(make_pool):
         next(rows)
     with pytest.raises(psycopg.Error):
         list(rows)
+
+
+def test_a_notification_that_comes_with_the_commit_goes_to_that_borrower(make_pool):
+    pool, heard = make_pool(min_size=1, reset_session=False), []
+    with pool.connection() as conn:
+        conn.add_notify_handler(lambda notify: heard.append(notify.payload))
+        conn.execute("listen news; notify news, 'now'")
+    assert heard == ["now"]

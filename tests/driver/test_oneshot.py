@@ -63,3 +63,14 @@ def test_rows_that_cannot_be_loaded_do_not_pass_for_a_failed_commit(pool, server
     with pytest.raises(psycopg.DataError, match="was committed"):
         pool.query("insert into t values (1) returning 'infinity'::timestamp")
     assert ids(server) == [1]
+
+
+def test_a_notification_that_comes_with_a_query_is_delivered(make_pool):
+    heard = []
+
+    def configure(conn):
+        conn.add_notify_handler(lambda notify: heard.append(notify.payload))
+        conn.execute("listen news")
+
+    make_pool(min_size=1, reset_session=False, configure=configure).query("notify news, 'now'")
+    assert heard == ["now"]
