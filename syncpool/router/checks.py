@@ -83,7 +83,7 @@ class Sampler(Check):
         self.alarms = queue.SimpleQueue()
         self.leader = leader
         self.history = NO_HISTORY
-        self.sampled_at = self.tried_at = -math.inf
+        self.tried_at = -math.inf
         self.is_failing = False
         self._replicas = replicas
         self._ticket = Attempt(0, 0)
@@ -116,7 +116,7 @@ class Sampler(Check):
             if server.started != self._started:  # it may have come back at an earlier position
                 self._started, self.history = server.started, NO_HISTORY
             self.history = self.history.extended(server.cluster, server.timeline, progress.lsn, self._asked)
-            self.sampled_at, self.is_failing = self._asked, False
+            self.is_failing = False
         return self._interval
 
     def _failed(self, error: Exception) -> None:
