@@ -11,7 +11,7 @@ from weakref import WeakSet
 from django.core.signals import request_finished, request_started
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-_LABEL_LENGTH = 200
+from ..options import MAX_NAME_LENGTH
 
 
 class _Borrowers:
@@ -56,9 +56,9 @@ def _on_start(
 ) -> None:
     label = None  # task runners send this signal too, with neither
     if environ:
-        label = f"{environ.get('REQUEST_METHOD')} {environ.get('PATH_INFO')}"[:_LABEL_LENGTH]
+        label = f"{environ.get('REQUEST_METHOD')} {environ.get('PATH_INFO')}"[:MAX_NAME_LENGTH]
     elif scope:
-        label = f"{scope.get('method')} {scope.get('path')}"[:_LABEL_LENGTH]
+        label = f"{scope.get('method')} {scope.get('path')}"[:MAX_NAME_LENGTH]
     _state.request = label
 
 

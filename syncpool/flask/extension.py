@@ -12,12 +12,12 @@ import click
 from flask import Flask, current_app, has_app_context
 
 from .. import ConnectionPool, Router
+from ..options import MAX_NAME_LENGTH
 from . import hooks, reads
 from .config import Replicas, make_pool
 from .sandbox import Sandbox
 from .scope import Block, Connection, Scope, current_request, current_scope, current_settings
 
-_LONGEST_LABEL = 200
 _current_app: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
 
 
@@ -167,4 +167,4 @@ def _label() -> str | None:
     else:
         command = click.get_current_context(silent=True)
         label = command.command_path if command else None
-    return label and label[:_LONGEST_LABEL]
+    return label and label[:MAX_NAME_LENGTH]

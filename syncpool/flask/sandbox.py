@@ -10,6 +10,7 @@ from typing import Any
 import psycopg
 from psycopg.rows import tuple_row
 
+from ..options import session_settings
 from .scope import Connection
 
 # Runs the checks that a commit would, and leaves them deferred for the next loan.
@@ -29,7 +30,7 @@ class Sandbox:
 
     @contextmanager
     def loan(self, settings: Mapping[str, Any] | None) -> Iterator[Connection]:
-        wanted = {name: _text(value) for name, value in (settings or {}).items()}
+        wanted = session_settings(settings)
         before = {name: self._run("select current_setting(%s, true)", name) for name in wanted}
         outer, inner = (f"syncpool_{next(self._numbers)}" for _ in range(2))
         self._run(f"savepoint {outer}")
@@ -74,10 +75,3 @@ class Sandbox:
         with psycopg.Cursor(self._conn, row_factory=tuple_row) as cursor:
             cursor.execute(statement.encode(), params or None, prepare=False)
             return cursor.fetchall()[0][0] if params else None
-
-
-def _text(value: object) -> str:
-    """A setting's value as the pool would send it."""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return str.__str__(value) if isinstance(value, str) else format(value)
