@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import psycopg
-from psycopg.pq.abc import PGresult
 
+from . import wire
 from .session import Session
 
 STANDBY = "is a standby"
@@ -60,11 +60,7 @@ def identify(session: Session, deadline: float) -> Identity:
 def ask(session: Session, deadline: float) -> Identity:
     """Like any probe, this leaves the answer unread if it raises `NoAnswer`."""
     session.send_unread(session.question)
-    return _parse(session.settle(deadline)[-1])
-
-
-def _parse(result: PGresult) -> Identity:
-    refusal, started, *history = ((result.get_value(0, n) or b"").decode() for n in range(result.nfields))
+    refusal, started, *history = wire.first_row(session.settle(deadline)[-1])
     if not history:
         return Identity(refusal, started)
     return Identity(refusal, started, int(history[0]), int(history[1] or "0", 16))

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import psycopg
-from psycopg.pq.abc import PGresult
 
-from . import identity
+from . import identity, wire
 from .identity import Identity
 from .oneshot import ask
 from .session import Session
@@ -52,7 +51,7 @@ class Position(NamedTuple):
 
 def progress(session: Session, deadline: float) -> Progress:
     session.send_unread(_PROGRESS)
-    refusal, started, cluster, timeline, lsn = _row(session.settle(deadline)[-1])
+    refusal, started, cluster, timeline, lsn = wire.first_row(session.settle(deadline)[-1])
     server, reached = Identity(refusal, started, int(cluster), int(timeline, 16)), int(lsn or 0)
     return Progress(server, reached if refusal == identity.STANDBY else reached - held_back(reached))
 
@@ -64,7 +63,7 @@ def held_back(flushed: int) -> int:
 
 def position(conn: psycopg.Connection[Any]) -> Position:
     """Gives a place that a standby reaches only after all that the primary has committed so far."""
-    cluster, timeline, lsn, page, segment = _row(ask(conn, _POSITION))
+    cluster, timeline, lsn, page, segment = wire.first_row(ask(conn, _POSITION))
     return Position(int(cluster), int(timeline, 16), end_of_last_record(int(lsn), int(page), int(segment)))
 
 
@@ -73,7 +72,3 @@ def end_of_last_record(insert_lsn: int, page: int, segment: int) -> int:
     if insert_lsn % segment == _SEGMENT_HEADER:
         return insert_lsn - _SEGMENT_HEADER
     return insert_lsn - _PAGE_HEADER if insert_lsn % page == _PAGE_HEADER else insert_lsn
-
-
-def _row(result: PGresult) -> list[str]:
-    return [(result.get_value(0, column) or b"").decode() for column in range(result.nfields)]

@@ -129,6 +129,11 @@ def execute(pgconn: PGconn, sql: bytes, deadline: float) -> PGresult:
     return results[-1]
 
 
+def first_row(result: PGresult) -> list[str]:
+    """As text, in which NULL is empty."""
+    return [(result.get_value(0, column) or b"").decode() for column in range(result.nfields)]
+
+
 def literal(text: str) -> bytes:
     """Give an expression for `text` that means the same whatever encoding or quoting a borrower has set."""
     if text.isascii():
