@@ -1,4 +1,4 @@
-"""The only code that knows SQL, or psycopg's private names."""
+"""The core's SQL, and its uses of psycopg's private names."""
 
 import re
 

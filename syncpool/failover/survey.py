@@ -1,6 +1,6 @@
 """What is known of the names and servers in a conninfo, and the calls that bring it up to date.
 
-Only the watcher's thread uses a survey.
+Only the watcher uses a survey, and only during a turn.
 """
 
 from __future__ import annotations
