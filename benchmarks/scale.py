@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import gc
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from rich.table import Table
 
+import syncpool
 from syncpool import ConnectionPool
 from testbed import Server
 
@@ -68,6 +70,7 @@ def _traced() -> int:
 
 
 def script(server: Server, rounds: int) -> Table:
+    compileall.compile_dir(syncpool.__path__[0], quiet=1)  # as an install would
     times = {name: Sample([]) for name in SCRIPTS}
     for _ in range(rounds):
         for name, source in SCRIPTS.items():

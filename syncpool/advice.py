@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean
 from typing import Literal
 
 from .errors import one_line
@@ -63,8 +62,8 @@ def judge(readings: Sequence[Reading], size: int) -> Advice:
     recent = [r for r in readings if r.at > max(changed, readings[-1].at - RECENT)]
     seconds = recent[-1].at - recent[0].at if recent else 0.0
     loans = recent[-1].loans - recent[0].loans if recent else 0
-    full = fmean(r.is_full for r in recent) if recent else 0.0
-    waiting = fmean(r.waiting > 0 for r in recent) if recent else 0.0
+    full = _mean([r.is_full for r in recent])
+    waiting = _mean([r.waiting > 0 for r in recent])
     if seconds < LEAST_SECONDS or (loans < LEAST_LOANS and max(full, waiting - full) < STEADY):
         return Advice(
             "unknown",
@@ -82,7 +81,7 @@ def judge(readings: Sequence[Reading], size: int) -> Advice:
             f"{symptom}, though the pool had room: connects are slow or failing, so size is not the cause. "
             "See the log, and run `syncpool doctor`.",
         )
-    busy = max((_held(recent[-1]) - _held(recent[0])) / seconds, fmean(r.in_use for r in recent))
+    busy = max((_held(recent[-1]) - _held(recent[0])) / seconds, _mean([r.in_use for r in recent]))
     peak = max(r.in_use + r.waiting for r in recent)
     enough = max(2, math.ceil(2 * busy), peak)
     usage = f"Over {seconds:.0f} s, {busy:.1f} of {size} connections were in use on average"
@@ -159,3 +158,7 @@ def _pace(steps: Sequence[tuple[Reading, Reading]]) -> tuple[float, float] | Non
 
 def _most(sites: Sequence[str]) -> str:
     return "; ".join(site for site, _ in Counter(sites).most_common(3))
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values) if values else 0.0

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
-from uuid import UUID
 
 if TYPE_CHECKING:
     from psycopg import Connection
@@ -20,7 +18,11 @@ MAX_SETTINGS = 500
 MAX_SETTING_LENGTH = 100_000
 MAX_NAME_LENGTH = 200
 
-Settings = Mapping[str, str | int | float | bool | Decimal | UUID]
+# `uuid` and `difflib` are imported where they are needed: they would add a fifth to the import's time.
+if TYPE_CHECKING:
+    from uuid import UUID
+
+Settings = Mapping[str, "str | int | float | bool | Decimal | UUID"]
 Pooler = Literal["transaction", "session"]
 _Callback = TypeVar("_Callback")
 
@@ -165,7 +167,7 @@ def session_settings(value: object) -> dict[str, str]:
     for name, setting in value.items():
         if not short_text("a name in settings", name):
             raise ValueError("a name in settings is empty")
-        if not isinstance(setting, (str, int, float, Decimal, UUID)):
+        if not isinstance(setting, (str, int, float, Decimal)) and not _is_uuid(setting):
             raise TypeError(
                 f"settings[{name!r}] must be a str, number, bool or UUID, not {type(setting).__name__}: "
                 "write it as the text that SHOW would give"
@@ -185,7 +187,15 @@ def session_settings(value: object) -> dict[str, str]:
     return checked
 
 
+def _is_uuid(value: object) -> bool:
+    from uuid import UUID
+
+    return isinstance(value, UUID)
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(name[:MAX_NAME_LENGTH].lower(), known, n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
