@@ -21,6 +21,7 @@ def timed_out(connector: Connector, now: float, timeout: float, setback: Excepti
         size, waiting = inventory.max_size, len(inventory.waiters)
     if cause is not None:
         why = f"the server can't be reached. Connects have failed for {failing_for:.1f} s: {one_line(cause)}"
+        why += _unaddressed(connector)
     elif setback is not None and (has_room or not holders):
         cause = setback
         why = f"the connections that it tried were unfit for use. The last: {one_line(cause)}"
@@ -54,7 +55,7 @@ def breaker_open(connector: Connector, now: float) -> PoolTimeout:
 
 def rejected(connector: Connector, cause: Exception) -> ConnectionRejected:
     # Each caller gets an exception of its own: a shared one would collect every thread's traceback.
-    error = ConnectionRejected(f"pool {connector.reporter.name!r}: {cause}")
+    error = ConnectionRejected(f"pool {connector.reporter.name!r}: {cause}{_unaddressed(connector)}")
     error.__cause__ = cause.__cause__
     return error
 
@@ -68,6 +69,13 @@ def too_many(connector: Connector, now: float) -> TooManyRequests:
 
 def closed(name: str) -> PoolClosed:
     return PoolClosed(f"pool {name!r} is closed, and can't be used again: make a new one")
+
+
+def _unaddressed(connector: Connector) -> str:
+    """An environment variable that is set but empty is the usual way to get here."""
+    if connector.options.conninfo or connector.options.kwargs:
+        return ""
+    return "\nThe conninfo is empty, so the PG* variables and libpq's defaults were used."
 
 
 def _holders(connector: Connector, now: float) -> str:

@@ -191,6 +191,7 @@ def test_hanging_resolver_does_not_hold_the_caller_and_a_late_connect_joins(make
         ({"password": "hunter2"}, "rejected the credentials"),
         ({"user": "nobody_at_all"}, "rejected the credentials"),
         ({"dbname": "missing"}, 'database does not exist.*"missing"'),
+        ({"sslmode": "verify-full", "sslrootcert": "/nonexistent"}, "TLS can't be set up"),
         ({"sslmode": "maybe"}, "option is not valid"),
     ],
 )
@@ -200,6 +201,13 @@ def test_rejection_raises_at_once_by_name(make_pool, server, wrong, cause, caplo
         with pytest.raises(ConnectionRejected, match=cause) as caught:
             use()
         assert "hunter2" not in f"{caught.value}{caplog.text}"
+
+
+def test_errors_say_when_the_conninfo_is_empty(pool_class, server, monkeypatch):
+    for name, value in {"HOST": server.host, "PORT": server.port, "USER": "nobody", "PASSWORD": "x"}.items():
+        monkeypatch.setenv(f"PG{name}", str(value))
+    with pool_class("") as pool, pytest.raises(ConnectionRejected, match="The conninfo is empty"):
+        pool.getconn()
 
 
 def test_callable_arguments_let_a_password_rotate(make_pool, server, role):

@@ -29,6 +29,10 @@ _REJECTIONS = {
         r"|no pg_hba\.conf entry|pg_hba\.conf rejects|permission denied for database|no such user"
     ),
     "the database does not exist": r"database \".*\" does not exist|no such database",
+    "TLS can't be set up as sslmode asks": (
+        r"server does not support SSL|certificate verify failed|does not match host name"
+        r"|root certificate file .* does not exist"
+    ),
     "the pooler refuses a startup option, so move it to `settings`": r"unsupported startup parameter",
     "a connection option is not valid": (
         r"invalid \S+ value|invalid port number|invalid connection option|could not match \d+ "
@@ -80,7 +84,9 @@ def _connect(target: Target, options: Options) -> psycopg.Connection[Any]:
         failure = type(error)(one_line(error))
     for cause, pattern in _REJECTIONS.items():
         if re.search(pattern, str(failure)):
-            raise ConnectionRejected(f"{cause}. Correct conninfo or kwargs. In full: {failure}") from failure
+            raise ConnectionRejected(
+                f"{cause}. Correct the connection settings. In full: {failure}"
+            ) from failure
     raise failure
 
 
