@@ -25,6 +25,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["create_engine", "engine_options"]
 
+#: If another URL replaces ours, as SQLALCHEMY_DATABASE_URI does, the driver's error shows this name.
+_POOL_ARGUMENT = "to_use_syncpool_leave_the_engine_url_unset"
 #: SQLAlchemy's options for what is now the pool's job, each with the pool's own.
 _POOLS_JOB = {
     "url": "conninfo",
@@ -62,7 +64,7 @@ def engine_options(pool: ConnectionPool[Any], **options: Any) -> dict[str, Any]:
     return {
         **options,
         "url": "postgresql+syncpool://",
-        "connect_args": {"pool": pool},
+        "connect_args": {_POOL_ARGUMENT: pool},
         "poolclass": sqlalchemy.NullPool,
         "pool_reset_on_return": None,  # the pool rolls back, in one message with its reset
     }
@@ -74,7 +76,7 @@ class _Dialect(PGDialect_psycopg):
     supports_statement_cache = True
 
     def connect(self, *conninfo: Any, **arguments: Any) -> Any:
-        pool, context = arguments.pop("pool"), arguments.pop("context")
+        pool, context = arguments.pop(_POOL_ARGUMENT), arguments.pop("context")
         if arguments or any(conninfo):
             raise TypeError(
                 "this engine borrows from a syncpool pool, and would ignore its URL and connect arguments: "

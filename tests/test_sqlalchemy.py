@@ -216,6 +216,15 @@ def test_flask_sqlalchemy_returns_its_loan_and_a_full_pool_is_a_503(server):
         assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
 
 
+def test_a_url_left_in_flask_sqlalchemy_is_named(make_pool, server):
+    app = Flask("shop")
+    app.config["SQLALCHEMY_DATABASE_URI"] = f"postgresql+psycopg://{server.host}:{server.port}"
+    app.config["SQLALCHEMY_ENGINE_OPTIONS"] = engine_options(make_pool())
+    db = SQLAlchemy(app)
+    with app.app_context(), pytest.raises(Exception, match="leave_the_engine_url_unset"):
+        db.engine.connect()
+
+
 def test_what_the_engine_cannot_honour_is_refused(make_pool):
     with pytest.raises(TypeError, match="set 'max_size' on the pool"):
         create_engine(make_pool(), pool_size=5)
