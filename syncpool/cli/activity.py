@@ -45,7 +45,7 @@ _RELEASE = {
 def idle_in_transaction(visit: Visit) -> Finding:
     sessions = visit.link.rows(_IDLE)
     data = {"count": len(sessions), "sessions": sessions[:10]}
-    summary = "No session is idle in a transaction."
+    summary = f"No session {'' if visit.privileged else 'of this role '}is idle in a transaction."
     unseen = "" if visit.privileged else " Without pg_monitor, other roles' sessions could not be seen."
     if sessions:
         first = sessions[0]
@@ -62,7 +62,7 @@ def idle_in_transaction(visit: Visit) -> Finding:
             status: Status = "problem" if first["seconds"] >= visit.max_age else "advice"
             return Finding(status, summary + unseen, remedy, data)
     if unseen:
-        return Finding("unseen", f"Of this role's: {summary}{unseen}", GRANT, data)
+        return Finding("unseen", summary + unseen, GRANT, data)
     return Finding("ok", summary, None, data)
 
 
