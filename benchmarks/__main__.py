@@ -30,7 +30,7 @@ PARTS: dict[str, Callable[[Server, int, float], Iterable[Table]]] = {
     "script": lambda server, rounds, seconds: [scale.script(server, rounds)],
     "memory": lambda server, *pace: [memory.over_many_loans(server, 1_000_000)],
     "exporters": lambda server, *pace: [exporters.overhead(server, *pace)],
-    "web": lambda server, rounds, seconds: [web.requests(server, min(rounds, 5))],
+    "web": lambda server, rounds, seconds: [web.requests(server, min(rounds, 11))],
     "knee": lambda server, rounds, seconds: [knee.against_pgbench(server, min(rounds, 3))],
 }
 
@@ -38,7 +38,7 @@ PARTS: dict[str, Callable[[Server, int, float], Iterable[Table]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", action="append", choices=PARTS, help="run just this part; may be repeated")
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--seconds", type=float, default=0.1, help="the length of one pool's turn in a round")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
