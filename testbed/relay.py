@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 _Value = TypeVar("_Value")
 #: A host and port, or the path of a Unix socket.
 Address = tuple[str, int] | str
+#: Data with the time at which it came, and None at the end.
+_Arrivals = asyncio.Queue[tuple[float, bytes] | None]
 
 
 class Link:
@@ -120,8 +122,12 @@ class Relay:
 
     async def _pump(self, link: Link, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         upstream = sink is link.server
+        # Reading ahead lets the delays of answers that follow one another overlap, as on a real link.
+        arrivals: _Arrivals = asyncio.Queue(maxsize=8)
+        reader = asyncio.create_task(_read_ahead(source, arrivals))
         with suppress(OSError):
-            while data := await source.read(1 << 16):
+            while arrival := await arrivals.get():
+                came, data = arrival
                 await link.flowing.wait()
                 if upstream:
                     self._note_request(link, data)
@@ -129,14 +135,15 @@ class Relay:
                     break
                 else:
                     # Only answers are delayed, so what a client sends without waiting counts as one trip.
-                    if self.delay:
-                        await asyncio.sleep(self.delay)
+                    if (left := came + self.delay - time.monotonic()) > 0:
+                        await asyncio.sleep(left)
                     link.answered = True
                 if sink.is_closing():
                     break
                 sink.write(data)
                 await sink.drain()
             await link.flowing.wait()
+        reader.cancel()
         sink.close()
 
     def _note_request(self, link: Link, data: bytes) -> None:
@@ -148,3 +155,10 @@ class Relay:
         if self.drop_after is not None and self.drop_after in data:
             self.drop_after = None
             link.doomed = True
+
+
+async def _read_ahead(source: asyncio.StreamReader, arrivals: _Arrivals) -> None:
+    with suppress(OSError):
+        while data := await source.read(1 << 16):
+            await arrivals.put((time.monotonic(), data))
+    await arrivals.put(None)
