@@ -14,7 +14,7 @@ from rich.table import Table
 
 from testbed import Server, new_server
 
-from . import exporters, knee, memory, scale, speed, web
+from . import cpu, exporters, knee, memory, scale, speed, web
 
 #: Each takes the server, the number of rounds and the length of a turn.
 PARTS: dict[str, Callable[[Server, int, float], Iterable[Table]]] = {
@@ -22,14 +22,16 @@ PARTS: dict[str, Callable[[Server, int, float], Iterable[Table]]] = {
     "transaction": lambda server, *pace: (
         speed.throughput(server, "transaction", n, 4, *pace) for n in (1, 4, 32)
     ),
+    "cpu": lambda server, *pace: [cpu.shares(server, *pace)],
     "mixed": lambda server, *pace: [speed.throughput(server, "mixed", 4, 4, *pace)],
     "link": lambda server, *pace: [speed.over_a_slow_link(server, *pace)],
     "trips": lambda server, *pace: [speed.round_trips(server)],
     "replica": lambda server, *pace: [speed.replica_checkout(*pace)],
-    "scale": lambda server, rounds, seconds: [scale.ten_times_larger(server, min(rounds, 7), seconds)],
-    "script": lambda server, rounds, seconds: [scale.script(server, rounds)],
+    "scale": lambda server, rounds, seconds: [scale.ten_times_larger(server, min(rounds, 15), seconds)],
+    "script": lambda server, rounds, seconds: [scale.script(server, 2 * rounds)],
     "memory": lambda server, *pace: [memory.over_many_loans(server, 1_000_000)],
-    "exporters": lambda server, *pace: [exporters.overhead(server, *pace)],
+    # A small difference shows only over many short turns.
+    "exporters": lambda server, rounds, seconds: [exporters.overhead(server, rounds * 10, seconds / 8)],
     "web": lambda server, rounds, seconds: [web.requests(server, min(rounds, 11))],
     "knee": lambda server, rounds, seconds: [knee.against_pgbench(server, min(rounds, 3))],
 }

@@ -9,14 +9,17 @@ import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
+import psycopg_pool
 from rich.table import Table
 
 import syncpool
 from syncpool import ConnectionPool
 from testbed import Server
 
-from .timing import Sample, rate
+from .timing import Sample, interleaved
 
 SCRIPTS = {
     "syncpool": "import sys, syncpool; syncpool.ConnectionPool(sys.argv[1]).query('select 1')",
@@ -25,7 +28,8 @@ SCRIPTS = {
 
 
 def ten_times_larger(server: Server, rounds: int, seconds: float) -> Table:
-    table = Table("Connections", "Threads", "µs, alone", "µs, queueing", "KiB a connection", "KiB a waiter")
+    costs = ("µs, alone", "µs, queueing", "psycopg_pool, queueing")
+    table = Table("Connections", "Threads", *costs, "KiB a connection", "KiB a waiter")
     table.title = "The cost of a checkout and return, and Python's memory"
     for size, threads in [(10, 32), (100, 320)]:
         tracemalloc.start()
@@ -33,20 +37,25 @@ def ten_times_larger(server: Server, rounds: int, seconds: float) -> Table:
             per_connection = _traced() / size
             per_waiter = _memory_of_waiters(pool, threads)
             tracemalloc.stop()
-
-            def lend(pool: ConnectionPool = pool) -> None:
-                with pool.connection():
-                    pass
-
-            def lend_and_yield(pool: ConnectionPool = pool) -> None:
-                with pool.connection():
-                    time.sleep(0)  # lets the others in, so that there is a queue
-
-            alone = Sample([1e6 / rate(lend, 1, seconds) for _ in range(rounds)])
-            queueing = Sample([1e6 / rate(lend_and_yield, threads, 3 * seconds) for _ in range(rounds)])
+            with psycopg_pool.ConnectionPool(server.conninfo(), min_size=size, open=False) as peer:
+                peer.wait()
+                rates = interleaved([partial(_lend, pool)], 1, rounds, seconds)
+                queues = [partial(_lend_and_yield, each) for each in (pool, peer)]
+                rates += interleaved(queues, threads, rounds, 3 * seconds)
+        times = (Sample([1e6 / value for value in sample.values]).show(1) for sample in rates)
         memory = (f"{each / 1024:.1f}" for each in (per_connection, per_waiter))
-        table.add_row(str(size), str(threads), alone.show(1), queueing.show(1), *memory)
+        table.add_row(str(size), str(threads), *times, *memory)
     return table
+
+
+def _lend(pool: ConnectionPool) -> None:
+    with pool.connection():
+        pass
+
+
+def _lend_and_yield(pool: Any) -> None:
+    with pool.connection():
+        time.sleep(0)  # lets the others in, so that there is a queue
 
 
 def _memory_of_waiters(pool: ConnectionPool, threads: int) -> float:
