@@ -93,7 +93,7 @@ def test_job_that_a_restart_interrupts_starts_again(server, job):
 
 def test_commit_that_may_have_happened_has_its_own_status(server, job, relay):
     server.sql(
-        "create function dawdle() returns trigger language plpgsql "
+        "create or replace function dawdle() returns trigger language plpgsql "
         "as 'begin perform pg_sleep(60); return null; end'"
     )
     server.sql(
