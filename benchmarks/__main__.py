@@ -33,7 +33,7 @@ PARTS: dict[str, Callable[[Server, int, float], Iterable[Table]]] = {
     # A small difference shows only over many short turns.
     "exporters": lambda server, rounds, seconds: [exporters.overhead(server, rounds * 10, seconds / 8)],
     "web": lambda server, rounds, seconds: [web.requests(server, min(rounds, 11))],
-    "knee": lambda server, rounds, seconds: [knee.against_pgbench(server, min(rounds, 3))],
+    "knee": lambda server, rounds, seconds: [knee.against_pgbench(server, min(rounds, 7))],
 }
 
 

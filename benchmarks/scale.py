@@ -9,6 +9,7 @@ import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -19,8 +20,10 @@ import syncpool
 from syncpool import ConnectionPool
 from testbed import Server
 
-from .timing import Sample, interleaved
+from .timing import Sample, rate, turns
 
+#: Connections, and threads.
+SIZES = [(10, 32), (100, 320)]
 SCRIPTS = {
     "syncpool": "import sys, syncpool; syncpool.ConnectionPool(sys.argv[1]).query('select 1')",
     "psycopg": "import sys, psycopg; psycopg.connect(sys.argv[1], autocommit=True).execute('select 1')",
@@ -28,23 +31,34 @@ SCRIPTS = {
 
 
 def ten_times_larger(server: Server, rounds: int, seconds: float) -> Table:
-    costs = ("µs, alone", "µs, queueing", "psycopg_pool, queueing")
-    table = Table("Connections", "Threads", *costs, "KiB a connection", "KiB a waiter")
+    table = Table(
+        "", *(f"{size} connections, {threads} threads" for size, threads in SIZES), "Larger ÷ smaller"
+    )
     table.title = "The cost of a checkout and return, and Python's memory"
-    for size, threads in [(10, 32), (100, 320)]:
-        tracemalloc.start()
-        with ConnectionPool(server.conninfo(), min_size=size, timeout=60, ping_after=600, open=True) as pool:
-            per_connection = _traced() / size
-            per_waiter = _memory_of_waiters(pool, threads)
+    with ExitStack() as stack:
+        pools, peers, memory = [], [], []
+        for size, threads in SIZES:
+            tracemalloc.start()
+            pool = ConnectionPool(server.conninfo(), min_size=size, timeout=60, ping_after=600, open=True)
+            pools.append(stack.enter_context(pool))
+            memory.append((_traced() / size / 1024, _memory_of_waiters(pool, threads) / 1024))
             tracemalloc.stop()
-            with psycopg_pool.ConnectionPool(server.conninfo(), min_size=size, open=False) as peer:
-                peer.wait()
-                rates = interleaved([partial(_lend, pool)], 1, rounds, seconds)
-                queues = [partial(_lend_and_yield, each) for each in (pool, peer)]
-                rates += interleaved(queues, threads, rounds, 3 * seconds)
-        times = (Sample([1e6 / value for value in sample.values]).show(1) for sample in rates)
-        memory = (f"{each / 1024:.1f}" for each in (per_connection, per_waiter))
-        table.add_row(str(size), str(threads), *times, *memory)
+            peers.append(
+                stack.enter_context(psycopg_pool.ConnectionPool(server.conninfo(), min_size=size, open=False))
+            )
+            peers[-1].wait()
+        queues = [threads for _, threads in SIZES]
+        for name, works, callers in [
+            ("µs, one thread", [partial(_lend, pool) for pool in pools], [1, 1]),
+            ("µs, queueing", [partial(_lend_and_yield, pool) for pool in pools], queues),
+            ("psycopg_pool, queueing", [partial(_lend_and_yield, peer) for peer in peers], queues),
+        ]:
+            small, large = costs = Sample([]), Sample([])
+            for index in turns(len(SIZES), rounds):
+                costs[index].values.append(1e6 / rate(works[index], callers[index], 3 * seconds))
+            table.add_row(name, small.show(1), large.show(1), large.over(small).show(2))
+    for name, less, more in zip(("KiB a connection", "KiB a waiter"), *memory, strict=True):
+        table.add_row(name, f"{less:.1f}", f"{more:.1f}", f"{more / less:.2f}")
     return table
 
 
