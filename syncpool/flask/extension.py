@@ -76,8 +76,7 @@ class SyncPool:
         if loan := scope.loans.get(self):
             return loan[1]
         # It would miss the write. And if it fell back, requests with one connection would wait for a second.
-        if scope.loans:
-            scope.release(self._reader)
+        scope.release(self._reader)
         return scope.borrow(self, self._checkout())
 
     @property

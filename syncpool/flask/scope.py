@@ -55,9 +55,7 @@ def current_request() -> Request | None:
 
 
 def current_scope() -> Scope:
-    # The two functions above, written out: each request comes here four times.
-    scopes: dict[object, Scope] = _g().__dict__.setdefault("_syncpool_scopes", {})
-    key = _request() if has_request_context() else None
+    scopes, key = all_scopes(), current_request()
     return scopes.get(key) or scopes.setdefault(key, Scope())
 
 
