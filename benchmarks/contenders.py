@@ -29,7 +29,7 @@ RESET = (
     b"close all; set session authorization default; reset all; unlisten *; "
     b"select pg_advisory_unlock_all(); discard temp; discard sequences"
 )
-Kind = Literal["ours", "bare", "safe", "floor"]
+Kind = Literal["default", "bare", "safe", "floor"]
 
 
 @dataclass
@@ -91,7 +91,7 @@ def _dbapi(
 
 def _syncpool(stack: ExitStack, conninfo: str, size: int, cls: Any = syncpool.ConnectionPool) -> Contender:
     pool = stack.enter_context(cls(conninfo, min_size=size, open=True))
-    contender = _with_blocks("syncpool" if cls is syncpool.ConnectionPool else cls.__name__, "ours", pool)
+    contender = _with_blocks("syncpool" if cls is syncpool.ConnectionPool else cls.__name__, "default", pool)
     contender.query = lambda: pool.query(SQL, [1])
     return contender
 

@@ -26,8 +26,7 @@ def shares(server: Server, rounds: int, seconds: float) -> Table:
             calls[index] += rate(pools[index].transaction, THREADS, 2 * seconds) * 2 * seconds
             spent[index] = [t + b - a for t, a, b in zip(spent[index], before, _clocks(), strict=True)]
     for pool, times, count in zip(pools, spent, calls, strict=True):
-        kind = "default" if pool.kind == "ours" else pool.kind
-        table.add_row(pool.name, kind, *(f"{1e6 * time / count:.0f}" for time in times))
+        table.add_row(pool.name, pool.kind, *(f"{1e6 * time / count:.0f}" for time in times))
     return table
 
 

@@ -33,7 +33,7 @@ def throughput(server: Server, work: str, threads: int, size: int, rounds: int, 
             pools.append(held(stack, server.conninfo(), size))
         rows: list[Row] = [(pool.name, pool.kind, getattr(pool, work)) for pool in pools]
         if work == "transaction" and pools[0].query:
-            rows.append(("syncpool query()", "ours", pools[0].query))
+            rows.append(("syncpool query()", "default", pools[0].query))
         return compare(
             f"{TITLES[work]}: {threads} thread(s), {size} connections", rows, threads, rounds, seconds
         )
@@ -43,7 +43,7 @@ def over_a_slow_link(server: Server, rounds: int, seconds: float) -> Table:
     with Relay((server.host, server.port), delay=0.001) as relay:
         with contenders(server.conninfo(port=relay.port), 1) as pools:
             assert pools[0].query is not None
-            rows: list[Row] = [("syncpool query()", "ours", pools[0].query)]
+            rows: list[Row] = [("syncpool query()", "default", pools[0].query)]
             rows += [(pool.name, pool.kind, pool.transaction) for pool in pools]
             return compare("query() beside transactions, with 1 ms of delay", rows, 1, rounds, seconds)
 
@@ -56,9 +56,9 @@ def replica_checkout(rounds: int, seconds: float) -> Table:
     with Pair() as pair, ConnectionPool(pair.standby.conninfo()) as pool:
         with Router(pair.primary.conninfo(), [pair.standby.conninfo()] * 2) as router:
             rows: list[Row] = [
-                ("connection()", "ours", lambda: lend(pool.connection)),
-                ("replica()", "ours", lambda: lend(router.replica)),
-                ("primary()", "ours", lambda: lend(router.primary)),
+                ("connection()", "default", lambda: lend(pool.connection)),
+                ("replica()", "default", lambda: lend(router.replica)),
+                ("primary()", "default", lambda: lend(router.primary)),
             ]
             table = compare("Empty checkout and return, with two replicas", rows, 1, rounds, seconds)
             assert not any(router.metrics().fallbacks.values())
@@ -72,7 +72,7 @@ def compare(title: str, rows: list[Row], threads: int, rounds: int, seconds: flo
     for (name, kind, _), sample in zip(rows, samples, strict=True):
         ratio = "" if sample is samples[0] else samples[0].over(sample).show(2)
         bar = Bar(fastest, 0, sample.median, width=24)
-        table.add_row(name, "default" if kind == "ours" else kind, sample.show(), ratio, bar)
+        table.add_row(name, kind, sample.show(), ratio, bar)
     return table
 
 
@@ -94,6 +94,5 @@ def round_trips(server: Server) -> Table:
 
         with contenders(server.conninfo(port=relay.port), 1) as pools:
             for pool in pools:
-                kind = "default" if pool.kind == "ours" else pool.kind
-                table.add_row(pool.name, kind, count(pool.transaction), count(pool.query))
+                table.add_row(pool.name, pool.kind, count(pool.transaction), count(pool.query))
     return table
