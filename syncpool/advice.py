@@ -161,4 +161,5 @@ def _most(sites: Sequence[str]) -> str:
 
 
 def _mean(values: list[float]) -> float:
+    """Not `statistics.fmean`, whose import every short script would pay for."""
     return sum(values) / len(values) if values else 0.0
