@@ -12,7 +12,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from . import leaks, process, vetting
+from . import leaks, vetting
 from .clock import Clock
 from .connector import Connector
 from .driver import green, threads
@@ -99,7 +99,6 @@ class Reaper:
 
 
 def _run(ref: weakref.ref[Reaper], alarms: queue.SimpleQueue[object], interval: float) -> None:
-    here = process.mark()
     while (reaper := ref()) is not None and reaper._take_post() and not reaper.connector.inventory.closed:
         try:
             reaper.sweep()
@@ -107,7 +106,6 @@ def _run(ref: weakref.ref[Reaper], alarms: queue.SimpleQueue[object], interval: 
             logger.exception("pool %r: upkeep failed", reaper.connector.reporter.name)
         del reaper
         with suppress(queue.Empty):
-            alarms.get(timeout=interval)
-        green.stay_in(here)
+            threads.next_message(alarms, interval)
     while ref() is None and not alarms.empty():  # `ref` in its own callback's queue would be a cycle
         alarms.get()

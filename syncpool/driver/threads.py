@@ -1,10 +1,13 @@
-"""Starts the pool's threads where no interrupt can reach."""
+"""Starts the pool's threads where no interrupt can reach, and puts them to sleep."""
 
 from __future__ import annotations
 
 import _thread
+import queue
 import threading
+from contextlib import suppress
 
+from .. import process
 from . import green
 
 
@@ -32,3 +35,16 @@ def start(thread: threading.Thread) -> None:
     done.acquire(timeout=1)  # a signal handler may be calling, from where `threading` holds a lock of its own
     if failures:
         raise failures.pop()
+
+
+def next_message(inbox: queue.SimpleQueue[object], timeout: float) -> object:
+    """For the one thread that reads `inbox`. Raises `queue.Empty` if nothing comes in time."""
+    here = process.mark()
+    # Before Python 3.13, a timed `get` starts by taking a lock of the queue's, and waits for ever if its time
+    # has run out by then. This takes that lock first.
+    with suppress(queue.Empty):
+        return inbox.get_nowait()
+    try:
+        return inbox.get(timeout=timeout)
+    finally:
+        green.stay_in(here)

@@ -14,10 +14,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .. import process
 from ..clock import Clock
 from ..control import cut_loans
-from ..driver import green, threads
+from ..driver import threads
 from ..driver.addresses import Address
 from ..driver.target import Target
 from ..events import CloseReason, logger
@@ -185,7 +184,7 @@ class Watcher:
             if left <= 0 or not any(errand in self._errands.running for errand in begun.values()):
                 return
             try:
-                self._receive(_next_message(self.inbox, left))
+                self._receive(threads.next_message(self.inbox, left))
             except queue.Empty:
                 return
 
@@ -252,12 +251,4 @@ def _run(owner: weakref.ref[Follower], inbox: queue.SimpleQueue[object]) -> None
             return
         follower = message = None
         with suppress(queue.Empty):
-            message = _next_message(inbox, pause)
-
-
-def _next_message(inbox: queue.SimpleQueue[object], timeout: float) -> object:
-    here = process.mark()
-    try:
-        return inbox.get(timeout=timeout)
-    finally:
-        green.stay_in(here)
+            message = threads.next_message(inbox, pause)

@@ -13,7 +13,7 @@ from typing import cast
 
 from .. import process
 from ..clock import Clock
-from ..driver import green, threads
+from ..driver import threads
 from ..events import logger
 from .checks import Check, ReplicaCheck, Sampler
 from .lag import NO_HISTORY, Lag
@@ -141,7 +141,7 @@ class Watch:
 
 
 def _run(ref: weakref.ref[Watch], index: int, alarms: queue.SimpleQueue[object]) -> None:
-    here, was_called = process.mark(), False
+    was_called = False
     while (watch := ref()) is not None:
         try:
             pause = watch._step(index, was_called)
@@ -153,6 +153,5 @@ def _run(ref: weakref.ref[Watch], index: int, alarms: queue.SimpleQueue[object])
         del watch
         was_called = False
         with suppress(queue.Empty):
-            alarms.get(timeout=pause)
+            threads.next_message(alarms, pause)
             was_called = True
-        green.stay_in(here)

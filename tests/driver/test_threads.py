@@ -1,10 +1,13 @@
-"""`Thread.start()` is Python code with a lock in it, so an interrupt can break it."""
+"""The pool's threads start whatever interrupts their starter, and wake on time."""
 
 import itertools
+import queue
 import sys
 import threading
 
-from ..helpers import until
+from syncpool.driver import threads
+
+from ..helpers import in_thread, until
 
 
 def test_interrupt_as_a_connect_starts_comes_through_and_leaves_no_thread(make_pool):
@@ -37,3 +40,16 @@ def test_interrupt_as_a_connect_starts_comes_through_and_leaves_no_thread(make_p
         assert not raised, "the interrupt was swallowed"
         break
     assert pool.metrics().connect_errors == 0
+
+
+def test_thread_wakes_even_if_its_pause_is_over_before_it_sleeps():
+    def count_timeouts():
+        timeouts = 0
+        for _ in range(20_000):  # it takes a pause of a microsecond at just the right place
+            try:
+                threads.next_message(queue.SimpleQueue(), 1e-7)
+            except queue.Empty:
+                timeouts += 1
+        return timeouts
+
+    assert in_thread(count_timeouts)() == 20_000
