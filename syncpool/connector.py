@@ -44,8 +44,12 @@ class Connector:
         self._threads: dict[Attempt, threading.Thread] = {}
         self._long_outage_at = 0.0
 
-    def fill(self, floor: int = 0) -> None:
-        """Start the connects that waiters, `min_size` and `floor` call for, as far as an outage allows."""
+    def fill(self, floor: int = 0, *, may_block: bool = False) -> bool:
+        """Start the connects that waiters, `min_size` and `floor` call for, as far as an outage allows.
+
+        Gives False where threads are barred. There, only a caller that `may_block` connects: once, if an
+        attempt is due. Any other may be in the middle of a connect, or of a check that one would wait for.
+        """
         inventory, outage = self.inventory, self.outage
         while len(inventory.slots) < inventory.max_size:
             now = Clock.now()
@@ -56,23 +60,29 @@ class Connector:
                     at_once = min(outage.window, self.options.num_workers)
                     size = max(floor, inventory.min_size if outage.may_refill(now) else 0)
                     if not inventory.reserve(attempt, now, at_once, size):
-                        return
+                        return True
                 name = f"syncpool-{self.reporter.name}-connect"
                 thread = threading.Thread(target=self._run, args=(attempt,), name=name, daemon=True)
                 try:
                     threads.start(thread)
-                except RuntimeError as error:
-                    if "shutdown" in str(error):  # Python 3.12 starts no threads in `atexit`
-                        self._run(attempt, carry_on=False)
-                    else:
-                        self._failed(attempt, error, now)
+                except threads.Barred:
+                    if not (may_block and starts <= now):
                         inventory.release(attempt)
-                    return
+                        return False
+                except RuntimeError as error:
+                    self._failed(attempt, error, now)
+                    inventory.release(attempt)
+                    return True
+                else:
+                    continue
+                self._run(attempt, carry_on=False)  # out of the handler, or its errors would chain to that
+                return False
             except BaseException:
                 with inventory.lock:
                     if attempt not in self._threads:  # if its thread does start, it finds the room gone
                         inventory.release(attempt)
                 raise
+        return True
 
     def discard(self, claim: Claim, reason: CloseReason) -> None:
         """Close the claim's connection, which nobody is using, and only then free its room."""

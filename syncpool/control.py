@@ -42,7 +42,7 @@ def wait_until_ready(lender: Lender, timeout: float) -> None:
             raise diagnosis.rejected(connector, rejection)
         if (now := Clock.now()) >= started + timeout:
             raise diagnosis.timed_out(connector, now, timeout, None)
-        connector.fill(wanted)
+        connector.fill(wanted, may_block=True)
         time.sleep(POLL)
     raise diagnosis.closed(connector.reporter.name)
 

@@ -20,6 +20,9 @@ from .loan import Loan, new_borrower
 from .outage import backoff
 from .reaper import Reaper
 
+#: How often a waiter that must connect for itself looks whether its turn has come.
+POLL = 0.005
+
 
 class Lender:
     def __init__(self, connector: Connector) -> None:
@@ -45,6 +48,7 @@ class Lender:
         if self.reaper.patched_too_late():
             connector.put_back(loan, Clock.now())
             raise RuntimeError(f"pool {connector.reporter.name!r}: {green.TOO_LATE}")
+        self.reaper.keep_running()
         timeout, settings = loan.terms[:2]
         deadline = loan.asked + timeout
         setback = None
@@ -82,18 +86,19 @@ class Lender:
         """Come back with a slot, or raise."""
         connector, inventory = self.connector, self.inventory
         now = Clock.now()
-        self.reaper.keep_running()
         if not self.reaper.alarms.empty():
             leaks.reclaim_abandoned(connector, now)
         if connector.outage.error and connector.breaker_open(now, max(loan.terms[0], self.options.timeout)):
-            connector.fill(floor=1)
+            connector.fill(floor=1, may_block=True)
             raise self._announce_timeout(loan, diagnosis.breaker_open(connector, now))
         # A caller who has been given a connection once is not a new one for `max_waiting` to turn away.
         if not inventory.enqueue(loan, 0 if setback else self.options.max_waiting):
             connector.tally.count("shed")
             raise diagnosis.too_many(connector, now)
-        if loan.slot is None:
-            connector.fill()
+        while loan.slot is None and not connector.fill(may_block=True):  # no thread will try again
+            if not loan.gate.locked() or Clock.now() >= deadline:
+                break
+            time.sleep(POLL)
         if not loan.gate.acquire(timeout=max(0.0, deadline - Clock.now())):
             inventory.withdraw(loan)
         if loan.slot is not None:

@@ -48,3 +48,16 @@ def mark() -> Mark:
     if not _mark[0]:  # threads that race here each make one, and all are good
         _mark = (_page_mark() if sys.platform == "linux" else None) or PidMark()
     return _mark
+
+
+def forks_in_c() -> bool:
+    """Whether this is uWSGI's first process, which may fork at any moment without telling Python.
+
+    It must have no threads. A worker hangs if one held or awaited the interpreter's lock at the fork, and
+    from Python 3.13 its memory is corrupt if one was so much as asleep on a queue.
+    """
+    uwsgi = sys.modules.get("uwsgi")
+    if uwsgi is None or not hasattr(uwsgi, "masterpid"):  # a project may have a module of that name
+        return False
+    # Mules and spoolers are worker 0 too. With no master, this process forks and then becomes worker 1.
+    return uwsgi.worker_id() == 0 and uwsgi.masterpid() in (0, os.getpid())

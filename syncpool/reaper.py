@@ -51,7 +51,7 @@ class Reaper:
         # The thread holds the reaper weakly, and wakes to end when a pool that nobody closed is collected.
         arguments = (weakref.ref(self, self.alarms.put), self.alarms, interval)
         name = f"syncpool-{self.connector.reporter.name}-reaper"
-        with suppress(RuntimeError):  # no thread can start just now; the next wait tries again
+        with suppress(RuntimeError):  # no thread can start just now; the next slow checkout tries again
             threads.start(threading.Thread(target=_run, args=arguments, name=name, daemon=True))
 
     def sweep(self) -> None:

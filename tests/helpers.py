@@ -13,6 +13,11 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 #: Generous: a test that needs this long has failed.
 PATIENCE = 30
+#: A line of a program that makes it look like uWSGI's master. Its children look like workers.
+AS_UWSGI_MASTER = (
+    "import os, sys, types; sys.modules['uwsgi'] = types.SimpleNamespace("
+    "masterpid=lambda pid=os.getpid(): pid, worker_id=lambda pid=os.getpid(): int(pid != os.getpid()))"
+)
 
 
 def until(condition, patience=PATIENCE):

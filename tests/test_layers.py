@@ -20,8 +20,8 @@ LAYERS = [
 ]
 RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer}
 PACKAGE = ROOT / "syncpool"
-#: Checks of input and of text, which integrations share with the core.
-SHARED_WITH_INTEGRATIONS = {"errors", "options"}
+#: Checks of input, of text and of the process, which integrations share with the core. None touches a pool.
+SHARED_WITH_INTEGRATIONS = {"errors", "options", "process"}
 
 
 def imported(path):

@@ -6,7 +6,7 @@ import pytest
 
 from syncpool import process
 
-from .helpers import run_python
+from .helpers import AS_UWSGI_MASTER, run_python
 
 PRELUDE = """
 import ctypes, gc, os, signal, socket, sys, threading, warnings
@@ -16,8 +16,13 @@ warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
 conninfo, class_name, how = sys.argv[1:]
 if how == "pid":
     syncpool.process._page_mark = lambda: None
-# The C function runs none of Python's at-fork hooks, as in uWSGI.
-fork = os.fork if how == "hooks" else ctypes.PyDLL(None).fork
+
+def fork():
+    if how == "hooks":
+        return os.fork()
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("syncpool")]
+    return ctypes.PyDLL(None).fork()  # runs none of Python's at-fork hooks, as in uWSGI
+
 pool = getattr(syncpool, class_name)(conninfo, min_size=2, open=True)
 
 def pids():
@@ -25,7 +30,8 @@ def pids():
         return {conn.execute("select pg_backend_pid()").fetchone()[0] for conn in (a, b)}
 
 def reap(child):
-    assert os.waitpid(child, 0)[1] == 0
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status == 0, f"the child ended with {status}"
 
 def refused(use):
     try:
@@ -46,6 +52,8 @@ def run(request, server, pool_class):
     def run(source):
         lines = [line.removeprefix(" " * 8) for line in source.splitlines()]
         script = PRELUDE + "\n".join(lines) + "\nparent_is_whole()"
+        if request.param != "hooks":
+            script = AS_UWSGI_MASTER + script
         assert run_python(script, server.conninfo(), pool_class.__name__, request.param) == "whole\n"
 
     return run
@@ -100,14 +108,14 @@ def test_child_that_exits_through_the_parents_blocks_commits_nothing(run, table)
 
 def test_fork_while_another_thread_holds_the_lock(run):
     run("""
-        held, done = threading.Event(), threading.Event()
+        reading, writing = os.pipe()
         conn = pool.getconn()
         def hold():
             with pool._current.inventory.lock:
-                held.set()
-                done.wait()
+                # One call both signals and blocks, in the kernel. A fork in C survives no other kind of wait.
+                os.write(writing, bytes(1 << 22))
         threading.Thread(target=hold, daemon=True).start()
-        held.wait()
+        os.read(reading, 1)
         # Each comes first in a child of its own, since the first checkout drops what was inherited.
         give_back, shrink = lambda: pool.putconn(conn), lambda: pool.resize(1, 2)
         for deed in (give_back, shrink, pids, pool.close, pool.drain, pool.check, pool.metrics):
@@ -118,7 +126,7 @@ def test_fork_while_another_thread_holds_the_lock(run):
                 pool.close()
                 os._exit(0)
             reap(child)
-        done.set()
+        os.close(reading)
         pool.putconn(conn)
     """)
 

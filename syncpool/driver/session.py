@@ -217,7 +217,7 @@ class Session:
         thread = threading.Thread(target=_quietly, args=(cancel,), name="syncpool-cancel", daemon=True)
         try:
             threads.start(thread)
-        except RuntimeError:  # the interpreter is exiting, or is out of threads
+        except RuntimeError:  # threads are barred, or have run out
             return None
         return thread
 

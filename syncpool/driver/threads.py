@@ -11,7 +11,23 @@ from .. import process
 from . import green
 
 
+class Barred(RuntimeError):
+    """This process may not start threads, so work that can't wait falls to the caller."""
+
+
 def start(thread: threading.Thread) -> None:
+    """Raises `Barred`, or a plain RuntimeError if the system is out of threads."""
+    if process.forks_in_c():
+        raise Barred
+    try:
+        _start_out_of_reach(thread)
+    except RuntimeError as error:
+        if "shutdown" in str(error):  # Python 3.12 starts no threads in `atexit`
+            raise Barred from None
+        raise
+
+
+def _start_out_of_reach(thread: threading.Thread) -> None:
     """An interrupt inside `Thread.start()` can block the new thread for ever, or become a RuntimeError.
 
     Signal handlers run only on the main thread, so that has a bare thread make the call.

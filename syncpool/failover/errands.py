@@ -58,7 +58,7 @@ class Errands:
 def in_background(name: str, call: Callable[[], object]) -> None:
     try:
         threads.start(threading.Thread(target=call, name=name, daemon=True))
-    except RuntimeError:  # the interpreter is exiting, or is out of threads
+    except RuntimeError:  # threads are barred, or have run out
         call()
 
 

@@ -96,7 +96,7 @@ class Watcher:
             try:
                 arguments = (self._owner, self.inbox)
                 threads.start(threading.Thread(target=_run, args=arguments, name=self._name, daemon=True))
-            except RuntimeError:  # the interpreter is exiting, or is out of threads
+            except RuntimeError:  # threads are barred, or have run out
                 return False
         return True
 
@@ -107,6 +107,9 @@ class Watcher:
         if not self.keep_running():
             with self._turn:
                 self._take_turn()
+                # No turn may follow, so this one leaves no connection to be closed.
+                self._receive_all()
+                self._survey.dismiss_scouts()
         # Looked at after the put: either the thread's last act sees the request, or this sees the close.
         if not self._follower.inventory.closed:
             request.gate.acquire(timeout=max(0.0, deadline - Clock.now()))
@@ -181,6 +184,8 @@ class Watcher:
                 if key not in begun:
                     begun[key] = self._errands.start(key, call)
             left = deadline - Clock.now()
+            if left <= 0:
+                self._receive_all()  # calls that had no thread have all answered, however long they took
             if left <= 0 or not any(errand in self._errands.running for errand in begun.values()):
                 return
             try:

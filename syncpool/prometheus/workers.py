@@ -20,6 +20,7 @@ from pathlib import Path
 
 from prometheus_client import Metric, multiprocess, values
 
+from .. import process
 from .publisher import Buckets, Publisher
 
 INTERVAL = 1.0
@@ -76,6 +77,8 @@ class SharedPublisher(Publisher):
         return [family for family in collector.collect() if family.name in ours]  # type: ignore[no-untyped-call]
 
     def _start(self, ledger: Buckets) -> None:
+        if process.forks_in_c():
+            raise RuntimeError("no thread may start in this process")
         threading.Thread(target=self._run, args=[ledger], name="syncpool-prometheus", daemon=True).start()
 
     def _run(self, ledger: Buckets) -> None:

@@ -12,7 +12,7 @@ import pytest
 
 from testbed.gunicorn import Gunicorn
 
-from ..helpers import backends, in_thread, run_python, until
+from ..helpers import AS_UWSGI_MASTER, backends, in_thread, run_python, until
 from .helpers import parse
 
 APP = "tests.telemetry.app:app"
@@ -134,6 +134,17 @@ def test_a_registry_that_reads_the_folder_shows_each_series_once(env):
         print(client.generate_latest(registry).decode())
     """
     assert parse(run_python(program, **env))["syncpool_wait_seconds_count", "shop"] == 1
+
+
+def test_uwsgis_master_starts_no_thread(env):
+    program = f"""
+        {AS_UWSGI_MASTER}
+        import threading, syncpool, syncpool.prometheus
+        pool = syncpool.ConnectionPool(os.environ["DATABASE_URL"], name="shop")
+        syncpool.prometheus.export(pool)
+        print(pool.query("select 1"), threading.active_count())
+    """
+    assert run_python(program, **env) == "[(1,)] 1\n"
 
 
 def test_a_worker_that_could_not_start_its_thread_tries_again(env):

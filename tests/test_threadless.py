@@ -1,0 +1,104 @@
+"""Where no thread may start, as in uWSGI's master, callers do the pool's work themselves."""
+
+import os
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from syncpool import ConnectionRejected, FailoverPool, PoolTimeout, Router, process
+from testbed import Relay
+
+from .helpers import assert_whole, backends, in_thread, stopped, until
+
+
+def uwsgi(worker, master):
+    return SimpleNamespace(worker_id=lambda: worker, masterpid=lambda: master)
+
+
+@pytest.fixture
+def barred(monkeypatch):
+    started = []
+    start = threading.Thread.start
+
+    def note(thread):
+        started.append(thread.name)
+        start(thread)
+
+    monkeypatch.setitem(sys.modules, "uwsgi", uwsgi(0, os.getpid()))
+    monkeypatch.setattr(threading.Thread, "start", note)
+    yield
+    assert [name for name in started if name.startswith("syncpool")] == []
+
+
+def test_only_the_process_that_forks_is_barred(monkeypatch):
+    def is_barred(module):
+        monkeypatch.setitem(sys.modules, "uwsgi", module)
+        return process.forks_in_c()
+
+    assert not process.forks_in_c()
+    assert is_barred(uwsgi(0, os.getpid()))
+    assert is_barred(uwsgi(0, 0))  # with no master, while the application loads
+    assert not is_barred(uwsgi(1, 0))
+    assert not is_barred(uwsgi(1, os.getppid()))
+    assert not is_barred(uwsgi(0, os.getppid()))  # a mule
+    assert not is_barred(SimpleNamespace(application=None))
+
+
+@pytest.mark.parametrize("opened", [None, True])
+def test_every_connection_can_be_lent(barred, make_pool, opened):
+    def use():
+        pool = make_pool(min_size=3, max_size=4, open=opened)
+        assert pool.metrics().total == (3 if opened else 0)
+        assert_whole(pool)
+        pool.drain()
+        assert_whole(pool)
+
+    in_thread(use)()
+
+
+def test_caller_waits_out_a_restart(barred, make_pool, server):
+    pool = make_pool(min_size=2, timeout=30)
+    with stopped(server):
+        answer = in_thread(pool.query, "select 1")
+        until(lambda: pool.metrics().connect_errors >= 3)
+    assert answer() == [(1,)]
+
+
+def test_outage_times_out_with_its_cause_and_the_breaker_closes_after_it(barred, make_pool, server):
+    pool = make_pool(timeout=0.3)
+    with stopped(server):
+        with pytest.raises(PoolTimeout, match="refused") as caught:
+            pool.getconn(timeout=2)
+        assert not isinstance(caught.value.__cause__.__context__, RuntimeError)
+        assert pool.metrics().connect_errors < 30  # it backed off
+    until(pool.health)
+
+
+def test_rejected_login_raises_at_once(barred, make_pool, server):
+    pool = make_pool(server.conninfo(password="wrong"), timeout=600)
+    with pytest.raises(ConnectionRejected, match="password"):
+        in_thread(pool.getconn)()
+
+
+def test_primary_is_found_behind_a_host_that_never_answers(barred, server):
+    with Relay((server.host, server.port)) as relay:
+        relay.hang_new = True
+        hosts = {"host": f"127.0.0.1,{server.host}", "port": f"{relay.port},{server.port}"}
+        with FailoverPool(server.conninfo(**hosts, connect_timeout=2), timeout=1) as pool:
+            assert pool.query("select 1") == [(1,)]
+            assert pool.metrics().connect_errors == 0
+
+
+def test_no_connection_is_left_on_a_standby(barred, pair):
+    servers = (pair.standby, pair.primary)
+    hosts = {"host": ",".join(s.host for s in servers), "port": ",".join(str(s.port) for s in servers)}
+    with FailoverPool(pair.primary.conninfo(**hosts)) as pool:
+        assert pool.query("select pg_is_in_recovery()") == [(False,)]
+        until(lambda: not backends(pair.standby))
+
+
+def test_router_reads_from_the_primary(barred, pair):
+    with Router(pair.primary.conninfo(), [pair.standby.conninfo()]) as router, router.replica() as conn:
+        assert conn.execute("select pg_is_in_recovery()").fetchone() == (False,)
