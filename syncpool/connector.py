@@ -237,6 +237,8 @@ class Connector:
         inventory = self.inventory
         rejected = isinstance(error, ConnectionRejected)
         with inventory.lock:
+            if inventory.closed:  # which may be why it failed
+                return
             self.tally.count("connect_errors")
             if attempt.generation != inventory.generation:  # it was aimed at what the pool has since left
                 return

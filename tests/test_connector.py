@@ -254,3 +254,24 @@ def test_caller_keeps_its_deadline_when_no_thread_can_start(make_pool, relay, mo
         pool.getconn(timeout=0.1)
     assert relay.links == []
     assert_whole(pool)
+
+
+def test_connect_that_a_close_overtakes_reports_no_outage(make_pool, server, caplog):
+    asked, closed = threading.Event(), threading.Event()
+
+    def conninfo():
+        asked.set()
+        closed.wait()
+        return server.conninfo()
+
+    pool, events = make_pool(conninfo, min_size=1), []
+    pool.add_listener(events.append)
+    pool.open()
+    asked.wait()
+    (connect,) = pool._current.connector.threads()
+    pool.close()
+    closed.set()
+    connect.join()
+    assert [event for event in events if event.kind == "error"] == []
+    assert "can't connect" not in caplog.text
+    assert pool.metrics().connect_errors == 0

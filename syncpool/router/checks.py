@@ -120,7 +120,7 @@ class Sampler(Check):
         return self._interval
 
     def _failed(self, error: Exception) -> None:
-        if not self.is_failing:
+        if not (self.is_failing or self.leader.inventory.closed):
             message = (
                 f"can't read the primary's position, so replicas will count as lagging: {one_line(error)}"
             )

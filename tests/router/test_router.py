@@ -338,3 +338,21 @@ def test_router_is_lazy_and_can_be_dropped_or_closed(cluster):
 def test_bad_arguments_are_named(options, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         Router("host=primary", **options)
+
+
+def test_check_that_a_close_overtakes_reports_no_outage(route, cluster, caplog):
+    asked, closed = [], threading.Event()
+
+    def primary():
+        if threading.current_thread().name.endswith("-lag"):
+            asked.append(threading.current_thread())
+            closed.wait()
+        return login(cluster.primary)
+
+    router = route(primary=primary)
+    router.open()
+    until(lambda: asked)
+    router.close()
+    closed.set()
+    asked[0].join()
+    assert "can't read" not in caplog.text
