@@ -37,7 +37,9 @@ class Lender:
         self.listeners = connector.reporter.listeners
         self.lease_class = lease_class(self.options.connection_class)
         #: How long after the server last answered a connection may be lent without vetting.
-        self.trust_for = float("-inf") if self.options.check else self.options.ping_after
+        self._usual_trust = float("-inf") if self.options.check else self.options.ping_after
+        #: While the reaper can't start, every checkout comes to `find`, which tries again.
+        self.trust_for = float("-inf") if process.forks_in_c() else self._usual_trust
         # The callback runs wherever the collector does, perhaps under the lock. So it only fills a queue.
         self.on_collected = self.reaper.alarms.put
         self._complain = partial(vetting.report_failed_reset, connector)
@@ -49,6 +51,8 @@ class Lender:
             connector.put_back(loan, Clock.now())
             raise RuntimeError(f"pool {connector.reporter.name!r}: {green.TOO_LATE}")
         self.reaper.keep_running()
+        if self.reaper.thread is not None:
+            self.trust_for = self._usual_trust
         timeout, settings = loan.terms[:2]
         deadline = loan.asked + timeout
         setback = None
@@ -90,12 +94,14 @@ class Lender:
             leaks.reclaim_abandoned(connector, now)
         if connector.outage.error and connector.breaker_open(now, max(loan.terms[0], self.options.timeout)):
             connector.fill(floor=1, may_block=True)
-            raise self._announce_timeout(loan, diagnosis.breaker_open(connector, now))
+            if connector.outage.error:  # or that was a connect on this thread, and it worked
+                raise self._announce_timeout(loan, diagnosis.breaker_open(connector, now))
         # A caller who has been given a connection once is not a new one for `max_waiting` to turn away.
         if not inventory.enqueue(loan, 0 if setback else self.options.max_waiting):
             connector.tally.count("shed")
             raise diagnosis.too_many(connector, now)
-        while loan.slot is None and not connector.fill(may_block=True):  # no thread will try again
+        # Where threads are barred, nobody else tries again, or uses room that another caller has freed.
+        while loan.slot is None and (not connector.fill(may_block=True) or process.forks_in_c()):
             if not loan.gate.locked() or Clock.now() >= deadline:
                 break
             time.sleep(POLL)

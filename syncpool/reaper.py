@@ -12,7 +12,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from . import leaks, vetting
+from . import leaks, process, vetting
 from .clock import Clock
 from .connector import Connector
 from .driver import green, threads
@@ -99,6 +99,7 @@ class Reaper:
 
 
 def _run(ref: weakref.ref[Reaper], alarms: queue.SimpleQueue[object], interval: float) -> None:
+    here = process.mark()
     while (reaper := ref()) is not None and reaper._take_post() and not reaper.connector.inventory.closed:
         try:
             reaper.sweep()
@@ -106,6 +107,6 @@ def _run(ref: weakref.ref[Reaper], alarms: queue.SimpleQueue[object], interval: 
             logger.exception("pool %r: upkeep failed", reaper.connector.reporter.name)
         del reaper
         with suppress(queue.Empty):
-            threads.next_message(alarms, interval)
+            threads.next_message(alarms, interval, here)
     while ref() is None and not alarms.empty():  # `ref` in its own callback's queue would be a cycle
         alarms.get()

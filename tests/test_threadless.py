@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from syncpool import ConnectionRejected, FailoverPool, PoolTimeout, Router, process
+from syncpool.clock import Clock
 from testbed import Relay
 
 from .helpers import assert_whole, backends, in_thread, stopped, until
@@ -73,7 +74,45 @@ def test_outage_times_out_with_its_cause_and_the_breaker_closes_after_it(barred,
             pool.getconn(timeout=2)
         assert not isinstance(caught.value.__cause__.__context__, RuntimeError)
         assert pool.metrics().connect_errors < 30  # it backed off
-    until(pool.health)
+    # A caller who is failed at once may not have tried. One who has connected must not be failed.
+    while not (health := pool.health()):
+        assert pool.metrics().total == 0, health
+
+
+def test_waiter_connects_once_another_thread_has_made_room(barred, make_pool):
+    pool = make_pool(max_size=1, timeout=600)
+    conn = pool.getconn()
+    answer = in_thread(pool.query, "select 1")
+    until(lambda: pool.metrics().waiting)
+    pool.drain()
+    pool.putconn(conn)
+    assert answer() == [(1,)]
+
+
+def test_upkeep_starts_with_the_first_checkout_once_it_may(make_pool, monkeypatch):
+    pool = make_pool(min_size=2, reset_session=False, ping_after=600)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "uwsgi", uwsgi(0, 0))
+        pool.query("select 1")
+        pool.query("select 1")
+        assert pool.metrics().total == 1
+    pool.query("select 1")
+    until(lambda: pool.metrics().total == 2)
+
+
+def test_failover_listener_can_borrow(barred, pair):
+    def borrow(event):
+        if event.kind == "failover":
+            ports.append(pool.query("select inet_server_port()")[0][0])
+
+    ports, named = [], [pair.primary]
+    with FailoverPool(lambda: named[0].conninfo(), check_interval=0.1, max_size=2) as pool:
+        pool.add_listener(borrow)
+        pool.query("select 1")
+        pair.standby.promote()
+        named[0] = pair.standby
+        in_thread(until, lambda: pool.query("select 1") and ports)()
+    assert ports == [pair.standby.port]
 
 
 def test_rejected_login_raises_at_once(barred, make_pool, server):
@@ -84,11 +123,12 @@ def test_rejected_login_raises_at_once(barred, make_pool, server):
 
 def test_primary_is_found_behind_a_host_that_never_answers(barred, server):
     with Relay((server.host, server.port)) as relay:
-        relay.hang_new = True
+        relay.hang_new, began = True, Clock.now()
         hosts = {"host": f"127.0.0.1,{server.host}", "port": f"{relay.port},{server.port}"}
-        with FailoverPool(server.conninfo(**hosts, connect_timeout=2), timeout=1) as pool:
+        with FailoverPool(server.conninfo(**hosts, connect_timeout=3), timeout=1) as pool:
             assert pool.query("select 1") == [(1,)]
             assert pool.metrics().connect_errors == 0
+            assert pool._current.connector.watcher.fresh_until > began + 4  # the next query won't wait
 
 
 def test_no_connection_is_left_on_a_standby(barred, pair):
@@ -99,6 +139,11 @@ def test_no_connection_is_left_on_a_standby(barred, pair):
         until(lambda: not backends(pair.standby))
 
 
-def test_router_reads_from_the_primary(barred, pair):
-    with Router(pair.primary.conninfo(), [pair.standby.conninfo()]) as router, router.replica() as conn:
-        assert conn.execute("select pg_is_in_recovery()").fetchone() == (False,)
+def test_router_reads_from_the_primary_without_waiting_for_checks(barred, pair, monkeypatch):
+    def read():
+        router = Router(pair.primary.conninfo(), [pair.standby.conninfo()], timeout=600)
+        with router, router.replica() as conn:
+            return conn.execute("select pg_is_in_recovery()").fetchone()
+
+    monkeypatch.setattr("syncpool.router.watch.WARM_UP", 600)
+    assert in_thread(read)() == (False,)

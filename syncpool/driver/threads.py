@@ -53,14 +53,14 @@ def _start_out_of_reach(thread: threading.Thread) -> None:
         raise failures.pop()
 
 
-def next_message(inbox: queue.SimpleQueue[object], timeout: float) -> object:
-    """For the one thread that reads `inbox`. Raises `queue.Empty` if nothing comes in time."""
-    here = process.mark()
+def next_message(inbox: queue.SimpleQueue[object], timeout: float, here: process.Mark) -> object:
+    """For the one thread that reads `inbox`, in the process `here`. Raises `queue.Empty` on a timeout."""
     # Before Python 3.13, a timed `get` starts by taking a lock of the queue's, and waits for ever if its time
-    # has run out by then. This takes that lock first.
-    with suppress(queue.Empty):
-        return inbox.get_nowait()
+    # has run out by then. This takes that lock first. The same can follow from a signal that is sent to
+    # this very thread just as the time runs out, and then the next message wakes it.
     try:
+        with suppress(queue.Empty):
+            return inbox.get_nowait()
         return inbox.get(timeout=timeout)
     finally:
         green.stay_in(here)

@@ -41,7 +41,11 @@ class Errands:
             return None
         errand = Errand(key, now)
         self.running.append(errand)
-        in_background(self._thread_name, partial(_run, errand, call, self._deliver))
+        run = partial(_run, errand, call, self._deliver)
+        try:
+            threads.start(threading.Thread(target=run, name=self._thread_name, daemon=True))
+        except RuntimeError:  # threads are barred, or have run out
+            run()
         return errand
 
     def finish(self, errand: Errand) -> bool:
@@ -53,13 +57,6 @@ class Errands:
             if other.key == errand.key and other.started < errand.started:
                 other.started = _SUPERSEDED
         return True
-
-
-def in_background(name: str, call: Callable[[], object]) -> None:
-    try:
-        threads.start(threading.Thread(target=call, name=name, daemon=True))
-    except RuntimeError:  # threads are barred, or have run out
-        call()
 
 
 def _run(errand: Errand, call: Callable[[], object], deliver: Callable[[Errand], object]) -> None:

@@ -9,14 +9,16 @@ from __future__ import annotations
 import logging
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import psycopg
 
 from ..clock import Clock
 from ..connector import Connector
-from ..driver import addresses, identity
+from ..driver import addresses, identity, threads
 from ..driver.addresses import Address
 from ..driver.identity import Identity
 from ..driver.opening import open_bare, open_session
@@ -27,7 +29,6 @@ from ..events import CloseReason, EventKind, Reporter
 from ..inventory import Attempt, Slot
 from ..options import Options
 from .election import Election, Failover, Primary
-from .errands import in_background
 from .watcher import ALARM, ROUND_TIME, Retirement, Watcher
 
 #: How often a connect looks for answers that came after the round.
@@ -56,6 +57,8 @@ class Follower(Connector):
         self._interval = interval
         self._grace = grace
         self._warned_of: Identity | None = None
+        #: Events that could get no thread. They wait until their emitter is out of the watcher's turn.
+        self._unsent: deque[Callable[[], object]] = deque()
 
     def read_target(self) -> Target:
         began = Clock.now()
@@ -76,6 +79,7 @@ class Follower(Connector):
             self.watcher.await_round(limit)
             if (now := Clock.now()) >= limit - POLL:
                 break
+        self._send_unsent()
 
     def probe(self, slot: Slot[Session], deadline: float) -> None:
         session, asked = slot.resource, Clock.now()
@@ -137,6 +141,10 @@ class Follower(Connector):
     def open_spare(self, ticket: Attempt) -> Session:
         """Connect to the primary outside the pool. `ticket` gets the generation that this is good for."""
         return self._open(ticket, self.read_target(), open_bare)
+
+    def _run(self, attempt: Attempt, carry_on: bool = True) -> None:
+        super()._run(attempt, carry_on)
+        self._send_unsent()
 
     def _open(
         self, attempt: Attempt, target: Target, opener: Callable[..., Session] = open_session
@@ -244,4 +252,13 @@ class Follower(Connector):
                 self.reporter.emit, EventKind.FAILOVER, from_server=old, to_server=new, message=why
             )
             # A listener may want a connection, which this thread is needed to get.
-            in_background(f"syncpool-{self.reporter.name}-event", emit)
+            name = f"syncpool-{self.reporter.name}-event"
+            try:
+                threads.start(threading.Thread(target=emit, name=name, daemon=True))
+            except RuntimeError:  # threads are barred, or have run out
+                self._unsent.append(emit)
+
+    def _send_unsent(self) -> None:
+        while self._unsent:
+            with suppress(IndexError):  # another thread took the last
+                self._unsent.popleft()()

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .. import process
 from ..clock import Clock
 from ..control import cut_loans
 from ..driver import threads
@@ -105,14 +106,25 @@ class Watcher:
         request.gate.acquire()
         self.inbox.put(request)
         if not self.keep_running():
-            with self._turn:
-                self._take_turn()
-                # No turn may follow, so this one leaves no connection to be closed.
-                self._receive_all()
-                self._survey.dismiss_scouts()
+            self._stand_in(deadline)
         # Looked at after the put: either the thread's last act sees the request, or this sees the close.
         if not self._follower.inventory.closed:
             request.gate.acquire(timeout=max(0.0, deadline - Clock.now()))
+
+    def _stand_in(self, deadline: float) -> None:
+        """Take a turn on the caller's thread."""
+        # A log handler that borrows comes here from inside a turn.
+        if not self._turn.acquire(timeout=max(0.0, deadline - Clock.now())):
+            return
+        try:
+            self._take_turn()
+            # A server that doesn't answer makes the round outlast its own findings.
+            self.fresh_until = max(self.fresh_until, Clock.now() + self._interval)
+            # No turn may follow, so this one leaves no connection to be closed.
+            self._receive_all()
+            self._survey.dismiss_scouts()
+        finally:
+            self._turn.release()
 
     def wake(self, message: object) -> float | None:
         """The thread's work. Gives how long to sleep, or None to end it."""
@@ -189,7 +201,7 @@ class Watcher:
             if left <= 0 or not any(errand in self._errands.running for errand in begun.values()):
                 return
             try:
-                self._receive(threads.next_message(self.inbox, left))
+                self._receive(threads.next_message(self.inbox, left, process.mark()))
             except queue.Empty:
                 return
 
@@ -246,6 +258,7 @@ class Watcher:
 
 def _run(owner: weakref.ref[Follower], inbox: queue.SimpleQueue[object]) -> None:
     message: object = None
+    here = process.mark()
     while (follower := owner()) is not None:
         try:
             pause = follower.watcher.wake(message)
@@ -256,4 +269,4 @@ def _run(owner: weakref.ref[Follower], inbox: queue.SimpleQueue[object]) -> None
             return
         follower = message = None
         with suppress(queue.Empty):
-            message = threads.next_message(inbox, pause)
+            message = threads.next_message(inbox, pause, here)

@@ -35,11 +35,12 @@ class Buckets(Ledger):
             return
         try:
             call(self)
-        except RuntimeError:  # no thread can start just now; the next batch tries again
+            self.is_behind = False
+        except RuntimeError:  # no thread can start just now; the next event tries again
+            self.is_behind = True
             self._to_call.append(call)
 
     def record(self, stream: Stream, durations: list[float]) -> None:
-        self.in_use()
         bounds = DISTRIBUTIONS[stream[0]].bounds
         counts = self.fresh.setdefault(stream, [0] * (len(bounds) + 2))
         durations.sort()

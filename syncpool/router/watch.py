@@ -66,6 +66,8 @@ class Watch:
                     check.alarms.put(None)
             self.awake, self.used_at = True, now
         if len(self.threads) < len(self.checks) and self.replicas:
+            if process.forks_in_c():  # no look is coming
+                return
             self._start_threads()
         limit = min(self.woke_at + (WARM_UP if to_read else WARM_UP / 4), now + (deadline - now) / 2)
         for _ in range(int(max(0.0, limit - now) / POLL)):
@@ -141,7 +143,7 @@ class Watch:
 
 
 def _run(ref: weakref.ref[Watch], index: int, alarms: queue.SimpleQueue[object]) -> None:
-    was_called = False
+    here, was_called = process.mark(), False
     while (watch := ref()) is not None:
         try:
             pause = watch._step(index, was_called)
@@ -153,5 +155,5 @@ def _run(ref: weakref.ref[Watch], index: int, alarms: queue.SimpleQueue[object])
         del watch
         was_called = False
         with suppress(queue.Empty):
-            threads.next_message(alarms, pause)
+            threads.next_message(alarms, pause, here)
             was_called = True

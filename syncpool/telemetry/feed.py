@@ -37,6 +37,8 @@ class Ledger:
 
     #: How many durations of one stream may wait. The caller who adds the last deals with them all.
     batch: int
+    #: Whether `in_use` has left something undone, and is to be called again.
+    is_behind = False
 
     def __init__(self) -> None:
         self.pid = getpid()
@@ -142,7 +144,7 @@ class Feed(Generic[_Ledger]):
         if ledger.pid != getpid():
             ledger = self.ledger()
         queue = ledger.queues.get((event.kind, event.pool))
-        if queue is None:
+        if queue is None or ledger.is_behind:
             ledger.in_use()
             if event.kind not in DISTRIBUTIONS:
                 return

@@ -5,6 +5,7 @@ import queue
 import sys
 import threading
 
+from syncpool import process
 from syncpool.driver import threads
 
 from ..helpers import in_thread, until
@@ -47,7 +48,7 @@ def test_thread_wakes_even_if_its_pause_is_over_before_it_sleeps():
         timeouts = 0
         for _ in range(20_000):  # it takes a pause of a microsecond at just the right place
             try:
-                threads.next_message(queue.SimpleQueue(), 1e-7)
+                threads.next_message(queue.SimpleQueue(), 1e-7, process.mark())
             except queue.Empty:
                 timeouts += 1
         return timeouts

@@ -1,7 +1,6 @@
 """uWSGI forks in C, so none of Python's at-fork hooks run."""
 
 import os
-import time
 from pathlib import Path
 
 import psycopg
@@ -77,6 +76,4 @@ def test_with_no_master_the_first_process_gets_its_threads_as_a_worker(uwsgi):
     _, port = uwsgi("ConnectionPool", "--enable-threads")
     first = get(port, 0)
     assert first["import"][0] == first["pid"]
-    time.sleep(1)  # `ping_after`, which takes the next checkout off the fast path
-    assert get(port, 1)["echo"] == 1
     until(lambda: threads_of(first["pid"]) == 2)

@@ -136,15 +136,18 @@ def test_a_registry_that_reads_the_folder_shows_each_series_once(env):
     assert parse(run_python(program, **env))["syncpool_wait_seconds_count", "shop"] == 1
 
 
-def test_uwsgis_master_starts_no_thread(env):
+def test_uwsgis_first_process_starts_its_thread_only_as_a_worker(env):
     program = f"""
         {AS_UWSGI_MASTER}
         import threading, syncpool, syncpool.prometheus
         pool = syncpool.ConnectionPool(os.environ["DATABASE_URL"], name="shop")
         syncpool.prometheus.export(pool)
         print(pool.query("select 1"), threading.active_count())
+        sys.modules["uwsgi"].worker_id = lambda: 1
+        pool.query("select 1")
+        print("syncpool-prometheus" in [thread.name for thread in threading.enumerate()])
     """
-    assert run_python(program, **env) == "[(1,)] 1\n"
+    assert run_python(program, **env) == "[(1,)] 1\nTrue\n"
 
 
 def test_a_worker_that_could_not_start_its_thread_tries_again(env):
