@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -23,10 +24,16 @@ class Service:
     """It runs in the project's root. With a `port`, entering waits until that takes connections."""
 
     def __init__(
-        self, command: Sequence[str], *, port: int | None = None, env: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str],
+        *,
+        port: int | None = None,
+        env: Mapping[str, str] | None = None,
+        stop_with: signal.Signals = signal.SIGTERM,
     ) -> None:
         self._command = command
         self._port = port
+        self._stop_with = stop_with
         self._env = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", **(env or {})}
         self._last_log: str | None = None
 
@@ -75,7 +82,7 @@ class Service:
 
     def _stop(self) -> None:
         try:
-            self.process.terminate()
+            self.process.send_signal(self._stop_with)
             self.process.wait(PATIENCE)
         finally:
             self._undertaker.communicate(b"\n")

@@ -1,6 +1,7 @@
 """uWSGI forks in C, so none of Python's at-fork hooks run."""
 
 import os
+import signal
 from pathlib import Path
 
 import psycopg
@@ -31,11 +32,13 @@ def uwsgi(server, table, start, packages):
         command = [
             program("uwsgi_python3", "uwsgi-plugin-python3"),
             *(f"--http-socket=127.0.0.1:{port}", f"--pythonpath={packages}", "--module=tests.servers.app"),
-            *("--need-app", "--die-on-term", "--disable-logging", *options.split()),
+            *("--need-app", "--disable-logging", *options.split()),
         ]
         # It finds its standard library by way of the first python3 on the PATH.
         env = {**environment(server, pool_class), "PSYCOPG_IMPL": "python", "PATH": "/usr/bin:/bin"}
-        return start(Service(command, port=port, env=env)), port
+        # Asked to stop, a worker calls exit() in a signal handler, which deadlocks if that interrupted
+        # malloc. Workers that retire after --max-requests show that the pool lets them exit.
+        return start(Service(command, port=port, env=env, stop_with=signal.SIGKILL)), port
 
     return serve
 
