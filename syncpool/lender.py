@@ -90,18 +90,19 @@ class Lender:
         """Come back with a slot, or raise."""
         connector, inventory = self.connector, self.inventory
         now = Clock.now()
-        if not self.reaper.alarms.empty():
+        if self.reaper.barred or not self.reaper.alarms.empty():
             leaks.reclaim_abandoned(connector, now)
         if connector.outage.error and connector.breaker_open(now, max(loan.terms[0], self.options.timeout)):
             connector.fill(floor=1, may_block=True)
-            if connector.outage.error:  # or that was a connect on this thread, and it worked
+            # That may have been a connect on this thread, which worked or has a better error to give.
+            if connector.outage.error and not connector.outage.rejected:
                 raise self._announce_timeout(loan, diagnosis.breaker_open(connector, now))
         # A caller who has been given a connection once is not a new one for `max_waiting` to turn away.
         if not inventory.enqueue(loan, 0 if setback else self.options.max_waiting):
             connector.tally.count("shed")
             raise diagnosis.too_many(connector, now)
         # Where threads are barred, nobody else tries again, or uses room that another caller has freed.
-        while loan.slot is None and (not connector.fill(may_block=True) or process.forks_in_c()):
+        while loan.slot is None and (not connector.fill(may_block=True) or self.reaper.barred):
             if not loan.gate.locked() or Clock.now() >= deadline:
                 break
             time.sleep(POLL)

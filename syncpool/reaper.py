@@ -30,6 +30,8 @@ class Reaper:
         #: Anything put here wakes the thread. This kind of queue is safe in finalizers and signal handlers.
         self.alarms: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.thread: threading.Thread | None = None
+        #: The process has refused that thread, so a caller who waits does the urgent part of its work.
+        self.barred = False
         self.load = Load()
         self._born_green = green.is_patched("threading")
 
@@ -51,8 +53,12 @@ class Reaper:
         # The thread holds the reaper weakly, and wakes to end when a pool that nobody closed is collected.
         arguments = (weakref.ref(self, self.alarms.put), self.alarms, interval)
         name = f"syncpool-{self.connector.reporter.name}-reaper"
-        with suppress(RuntimeError):  # no thread can start just now; the next slow checkout tries again
+        try:
             threads.start(threading.Thread(target=_run, args=arguments, name=name, daemon=True))
+        except RuntimeError as error:  # the next slow checkout tries again
+            self.barred = isinstance(error, threads.Barred)
+        else:
+            self.barred = False
 
     def sweep(self) -> None:
         connector = self.connector
@@ -71,7 +77,7 @@ class Reaper:
             session = slot.resource
             if session.active_at == BUSY and not session.spoiled and session.is_silent():
                 session.cut(CloseReason.UNRESPONSIVE, "the server stopped acknowledging what was sent to it")
-        connector.fill()
+        connector.fill(may_block=True)  # this thread may have outlived the right to start others
 
     def evict(self, now: float) -> None:
         connector = self.connector

@@ -3,15 +3,18 @@
 import os
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from syncpool import ConnectionRejected, FailoverPool, PoolTimeout, Router, process
 from syncpool.clock import Clock
+from syncpool.driver import addresses
 from testbed import Relay
+from testbed.names import Names
 
-from .helpers import assert_whole, backends, in_thread, stopped, until
+from .helpers import assert_whole, backends, in_thread, pid_of, stopped, until
 
 
 def uwsgi(worker, master):
@@ -89,6 +92,44 @@ def test_waiter_connects_once_another_thread_has_made_room(barred, make_pool):
     assert answer() == [(1,)]
 
 
+@pytest.mark.parametrize("has_reaper", [False, True])
+def test_waiter_gets_the_room_that_is_made_at_shutdown(make_pool, monkeypatch, has_reaper):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")  # as Python 3.12 does
+
+    pool = make_pool(max_size=1, timeout=600)
+    if has_reaper:
+        pool.open(wait=True)
+        until(lambda: pool._current.reaper.thread)
+    monkeypatch.setattr("syncpool.driver.threads._start_out_of_reach", refuse)
+    conn = pool.getconn()
+    answer = in_thread(pool.query, "select 1")
+    until(lambda: pool.metrics().waiting)
+    pool.drain()
+    pool.putconn(conn)
+    assert answer() == [(1,)]
+
+
+def test_interrupt_in_a_connect_loses_no_slot(barred, make_pool):
+    def interrupt(event):
+        if event.kind == "connect" and interrupts:
+            raise interrupts.pop()
+
+    interrupts = [KeyboardInterrupt]
+    pool = make_pool(max_size=1, timeout=600)
+    pool.add_listener(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pool.wait()
+    assert in_thread(pool.query, "select 1")() == [(1,)]
+
+
+def test_reconnect_frees_the_room_of_idle_connections(barred, server):
+    with FailoverPool(server.conninfo(), max_size=1, check_interval=600, timeout=600) as pool:
+        before = pid_of(pool)
+        pool.reconnect()
+        assert in_thread(pid_of, pool)() != before
+
+
 def test_upkeep_starts_with_the_first_checkout_once_it_may(make_pool, monkeypatch):
     pool = make_pool(min_size=2, reset_session=False, ping_after=600)
     with monkeypatch.context() as patch:
@@ -121,6 +162,33 @@ def test_rejected_login_raises_at_once(barred, make_pool, server):
         in_thread(pool.getconn)()
 
 
+def test_login_rejected_after_an_outage_is_named_and_not_a_timeout(barred, make_pool, server):
+    pool = make_pool(server.conninfo(password="wrong"), timeout=0.3)
+    with stopped(server), pytest.raises(PoolTimeout):
+        pool.getconn(timeout=1)
+    outage = pool._current.connector.outage
+    outage.retry_at, outage._recent_until = float("-inf"), float("inf")  # however long the restart took
+    outage.since -= 600
+    with pytest.raises(ConnectionRejected, match="password"):
+        pool.getconn(timeout=30)
+
+
+def test_servers_are_looked_at_after_a_lookup_that_outlasts_the_round(barred, pair, monkeypatch):
+    def slowly(entry):
+        time.sleep(0.02)
+        return look_up(entry)
+
+    look_up = addresses.look_up
+    monkeypatch.setattr(addresses, "look_up", slowly)
+    monkeypatch.setattr("syncpool.failover.watcher.ROUND_TIME", 0.01)
+    with Names() as names:
+        conninfo = names.conninfo(pair.primary)
+        names.point(pair.standby, pair.primary)
+        with FailoverPool(conninfo, timeout=30) as pool:
+            assert pool.query("select pg_is_in_recovery()") == [(False,)]
+            assert pool.metrics().connect_errors == 0
+
+
 def test_primary_is_found_behind_a_host_that_never_answers(barred, server):
     with Relay((server.host, server.port)) as relay:
         relay.hang_new, began = True, Clock.now()
@@ -147,3 +215,14 @@ def test_router_reads_from_the_primary_without_waiting_for_checks(barred, pair, 
 
     monkeypatch.setattr("syncpool.router.watch.WARM_UP", 600)
     assert in_thread(read)() == (False,)
+
+
+def test_router_warms_up_when_its_checks_may_start(pair, monkeypatch):
+    monkeypatch.setattr("syncpool.router.watch.WARM_UP", 600)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "uwsgi", uwsgi(0, 0))
+        router = Router(pair.primary.conninfo(), [pair.standby.conninfo()], timeout=60)
+        router.open()
+    allowed = Clock.now()
+    with router, router.replica():
+        assert router._watch().woke_at >= allowed

@@ -243,6 +243,8 @@ class Follower(Connector):
         """The lock is held. The watcher does the closing."""
         idle = self.inventory.retire()
         self.watcher.inbox.put(Retirement(idle, self.inventory.generation, Clock.now() + grace, why))
+        if self.watcher.thread is None:  # then the next checkout takes a turn, or the room would stay taken
+            self.check_due = self.watcher.fresh_until = -math.inf
 
     def _announce(self, failover: Failover | None) -> None:
         if failover:

@@ -198,6 +198,8 @@ class Watcher:
             left = deadline - Clock.now()
             if left <= 0:
                 self._receive_all()  # calls that had no thread have all answered, however long they took
+                if any(key not in begun for key, _ in calls()):
+                    continue
             if left <= 0 or not any(errand in self._errands.running for errand in begun.values()):
                 return
             try:

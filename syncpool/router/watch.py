@@ -54,6 +54,8 @@ class Watch:
 
     def wake(self, deadline: float, *, to_read: bool) -> None:
         """After an idle spell, wait a little for the first looks: a replica may have been promoted."""
+        if process.forks_in_c():  # no look is coming
+            return
         now = Clock.now()
         with self.leader.inventory.lock:
             # A frozen process wakes with no thread having noticed the pause.
@@ -66,8 +68,6 @@ class Watch:
                     check.alarms.put(None)
             self.awake, self.used_at = True, now
         if len(self.threads) < len(self.checks) and self.replicas:
-            if process.forks_in_c():  # no look is coming
-                return
             self._start_threads()
         limit = min(self.woke_at + (WARM_UP if to_read else WARM_UP / 4), now + (deadline - now) / 2)
         for _ in range(int(max(0.0, limit - now) / POLL)):
