@@ -82,14 +82,19 @@ def test_outage_times_out_with_its_cause_and_the_breaker_closes_after_it(barred,
         assert pool.metrics().total == 0, health
 
 
-def test_waiter_connects_once_another_thread_has_made_room(barred, make_pool):
-    pool = make_pool(max_size=1, timeout=600)
+def assert_waiter_gets_freed_room(pool):
+    """The only connection is closed as it comes back, so the waiter needs a new one."""
     conn = pool.getconn()
     answer = in_thread(pool.query, "select 1")
     until(lambda: pool.metrics().waiting)
     pool.drain()
     pool.putconn(conn)
     assert answer() == [(1,)]
+
+
+def test_waiter_connects_once_another_thread_has_made_room(barred, make_pool):
+    pool = make_pool(max_size=1, timeout=600)
+    assert_waiter_gets_freed_room(pool)
 
 
 @pytest.mark.parametrize("has_reaper", [False, True])
@@ -102,12 +107,7 @@ def test_waiter_gets_the_room_that_is_made_at_shutdown(make_pool, monkeypatch, h
         pool.open(wait=True)
         until(lambda: pool._current.reaper.thread)
     monkeypatch.setattr("syncpool.driver.threads._start_out_of_reach", refuse)
-    conn = pool.getconn()
-    answer = in_thread(pool.query, "select 1")
-    until(lambda: pool.metrics().waiting)
-    pool.drain()
-    pool.putconn(conn)
-    assert answer() == [(1,)]
+    assert_waiter_gets_freed_room(pool)
 
 
 def test_interrupt_in_a_connect_loses_no_slot(barred, make_pool):
