@@ -105,16 +105,36 @@ def test_slow_server_is_not_taken_for_a_small_pool(make_pool):
         )
 
 
-def test_waiting_for_a_server_with_no_free_slot_is_not_taken_for_calm(make_pool, server, role):
-    server.sql(f"alter role {role} connection limit 2")
-    try:
-        pool = make_pool(server.conninfo(user=role, password="sesame"), max_size=20)
-        with clients(pool, 6, [0.005]):
-            advice = until(lambda: (advice := pool.advice()).verdict != "unknown" and advice)
-    finally:
-        server.sql(f"alter role {role} connection limit -1")
+@pytest.fixture
+def limited_pool(make_pool, server, role):
+    """Makes a pool of 20 whose role may have only `limit` connections."""
+
+    def make(limit):
+        server.sql(f"alter role {role} connection limit {limit}")
+        return make_pool(server.conninfo(user=role, password="sesame"), max_size=20)
+
+    yield make
+    server.sql(f"alter role {role} connection limit -1")
+
+
+def test_waiting_for_a_server_with_no_free_slot_is_not_taken_for_calm(limited_pool):
+    pool = limited_pool(2)
+    # In a cold burst a refusal can come before any connect is done, which is the next test's case.
+    with pool.connection(), pool.connection():
+        pass
+    with clients(pool, 6, [0.005]):
+        advice = until(lambda: (advice := pool.advice()).verdict != "unknown" and advice)
     assert (advice.verdict, advice.size) == ("slow_server", 20)
     assert "connects are slow or failing" in advice.reason
+
+
+def test_pool_with_no_connection_names_the_connect_error(limited_pool):
+    pool = limited_pool(0)
+    with clients(pool, 1, [0], timeout=0.1):
+        until(lambda: pool.metrics().connect_errors)
+    advice = pool.advice()
+    assert (advice.verdict, advice.size) == ("slow_server", 20)
+    assert "too many connections" in advice.reason
 
 
 def test_full_pool_and_long_wait_are_each_logged_once(make_pool, monkeypatch, caplog):
