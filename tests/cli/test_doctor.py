@@ -166,7 +166,8 @@ def test_a_replica_that_does_not_replay_is_a_problem_from_both_ends(doctor, pair
     pair.standby.stop()
     pair.standby.start()
     pair.primary.sql("insert into t values (1)")
-    until(lambda: pair.primary.sql("select 1 from pg_stat_replication where flush_lsn > replay_lsn"))
+    pair.primary.sql("insert into t select generate_series(2, 5000)")  # too much to pass for a cut record
+    until(lambda: pair.primary.sql("select 1 from pg_stat_replication where flush_lsn - replay_lsn > 2^17"))
     for server in pair.servers:
         finding = doctor("replica_lag", server.conninfo(), "--max-lag", 0.1)
         assert finding["status"] == "problem" and "behind" in finding["summary"]
