@@ -115,7 +115,7 @@ class Sampler(Check):
         if self._ticket.generation == self.leader.inventory.generation:
             if server.started != self._started:  # it may have come back at an earlier position
                 self._started, self.history = server.started, NO_HISTORY
-            self.history = self.history.extended(server.cluster, server.timeline, progress.lsn, self._asked)
+            self.history = self.history.extended(progress, self._asked)
             self.is_failing = False
         return self._interval
 
@@ -180,9 +180,9 @@ class ReplicaCheck(Check):
             )
         else:
             now = Clock.now()
-            lag = replica.lag.updated(history, progress.lsn, now, self._spacing, self._max_lag)
+            lag = replica.lag.updated(history, progress, now, self._spacing, self._max_lag)
             replica.measured(lag, self._max_lag)
-            if progress.lsn < history.samples[-1].lsn:
+            if lag.reached < history.samples[-1].lsn:
                 return min(max(SOON, (now - lag.since) / 4), self._interval / 4)
         return self._spacing  # the sampler's call comes first, unless it is stuck
 
@@ -192,7 +192,7 @@ class ReplicaCheck(Check):
         if self._last is None or self._last[0].server != server:
             self._last = progress, Clock.now()
         elif self._last[1] < sample.last:  # the sample is the later of the two
-            if self._last[0].lsn > sample.lsn + positions.held_back(sample.lsn):
+            if self._last[0].lsn > sample.lsn:
                 self._astray = server
             self._last = progress, Clock.now()
         return self._astray == server

@@ -114,7 +114,7 @@ class Read(Block):
             else:
                 now = Clock.now()
                 patience = min(max((deadline - now) / 2, LEAST_PROBE_TIME), MAX_PATIENCE)
-                server, replayed = positions.progress(session, now + patience)
+                server, replayed, *_ = positions.progress(session, now + patience)
                 is_same = server.refusal == STANDBY and (server.cluster, server.timeline) == token[:2]
                 reached = is_same and replayed >= token.lsn
         except psycopg.Error as error:

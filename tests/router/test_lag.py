@@ -2,12 +2,19 @@
 
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from syncpool.router.lag import NO_HISTORY, Lag
+from syncpool.driver.identity import Identity
+from syncpool.driver.positions import Progress, Snapshot
+from syncpool.router.lag import NO_HISTORY, PAGE, Lag
 
 INTERVAL, SPACING, MAX_LAG, STEP = 2, 2.5, 2, 0.125
+
+
+def at(lsn, received=0, xmin=5, xmax=9):
+    return Progress(Identity("", "", 1, 1), lsn, received, Snapshot(xmin, xmax))
 
 
 def simulate(replayed_at, seconds, *, primary_stops=10**9):
@@ -16,9 +23,9 @@ def simulate(replayed_at, seconds, *, primary_stops=10**9):
     for step in range(800, 800 + int(seconds / STEP)):
         now = step * STEP
         if now % INTERVAL == 0 and now < primary_stops:
-            history = history.extended(1, 1, step, now)
+            history = history.extended(at(step), now)
         replayed = replayed_at(now)
-        lag = lag.updated(history, int(replayed / STEP), now, SPACING, MAX_LAG)
+        lag = lag.updated(history, at(int(replayed / STEP)), now, SPACING, MAX_LAG)
         yield now, now - replayed, not lag.benched and now < lag.usable_until(MAX_LAG)
 
 
@@ -41,3 +48,34 @@ def test_replica_with_a_steady_small_delay_is_always_used():
 def test_samples_that_stop_count_as_lag():
     last_used = max(now for now, _, used in simulate(lambda now: now, 30, primary_stops=111) if used)
     assert last_used == 110 + SPACING + MAX_LAG - STEP
+
+
+CUT = 10 * PAGE
+
+
+@pytest.mark.parametrize(
+    ("flushed", "replica", "is_fresh"),
+    [
+        pytest.param(CUT, at(CUT - 50, CUT), True, id="waits for the end of a record"),
+        pytest.param(CUT + 8, at(CUT - 50, CUT + 8), False, id="no record is cut"),
+        pytest.param(CUT, at(CUT - 50, CUT - 50), False, id="has not been sent it"),
+        pytest.param(CUT, at(CUT - 3 * PAGE, CUT), False, id="is too far back"),
+        pytest.param(CUT, at(CUT - 50, CUT, xmax=8), False, id="lacks the newest transaction"),
+        pytest.param(CUT, at(CUT - 50, CUT, xmin=4), False, id="lacks the oldest transaction"),
+    ],
+)
+def test_replica_just_short_of_a_sample(flushed, replica, is_fresh):
+    lag = Lag().updated(NO_HISTORY.extended(at(flushed), 100), replica, 101, SPACING, MAX_LAG)
+    assert (lag.proven, lag.at(101), lag.replayed) == (is_fresh, 0 if is_fresh else 1, replica.lsn)
+
+
+def test_long_wait_at_a_cut_record_does_not_turn_into_lag():
+    history, lag, waiting = NO_HISTORY, Lag(), at(CUT - 50, CUT)
+    for now in range(100, 115):
+        if now % INTERVAL == 0:
+            history = history.extended(at(CUT), now)
+        for look in (now + 0.25, now + 0.5):
+            lag = lag.updated(history, waiting, look, SPACING, MAX_LAG)
+            assert lag.at(look) == 0
+    history = history.extended(at(CUT + 500), 116)
+    assert lag.updated(history, waiting, 116.25, SPACING, MAX_LAG).at(116.25) == 0.25

@@ -1,0 +1,60 @@
+"""A primary that has flushed only the start of a WAL record, as it does when no commit hurries it."""
+
+import psycopg
+import pytest
+
+from ..helpers import one, until
+from .conftest import login, reads_reach, roles, served_by, write
+
+PAGE = 8192
+
+
+@pytest.fixture
+def cut(cluster, route):
+    """Gives a function to poll. It answers with the flush position once that is inside a record."""
+    with route() as router:  # a role's first statements write WAL of their own, which would move the flush
+        write(router)
+        reads_reach(router, *cluster.standbys)
+
+    def poll():
+        flushed = int(one(conn, "select pg_current_wal_flush_lsn() - '0/0'"))
+        inserted = int(one(conn, "select pg_current_wal_insert_lsn() - '0/0'"))
+        if flushed % PAGE == 0 and inserted - flushed > 100:
+            return flushed
+        if flushed // PAGE == inserted // PAGE:
+            filler = "x" * (PAGE - inserted % PAGE + 100)
+            conn.execute("select pg_logical_emit_message(false, 'test', %s::text)", [filler])
+        return None
+
+    with psycopg.connect(cluster.primary.conninfo()) as conn:  # the end of its transaction would flush it all
+        yield poll
+
+
+def test_replica_that_waits_for_the_rest_of_a_record_is_not_lagging(cluster, route, cut):
+    standby = cluster.standbys[0]
+    until(cut)
+    router = route([login(standby)], max_lag=600)
+    [(replica, _)] = router._watch().replicas
+    until(lambda: served_by(router) == standby.port and replica.lag.replayed < replica.lag.reached == cut())
+    until(lambda: served_by(router) and cut() and router.metrics().replicas[0].lag == 0)
+
+
+@pytest.mark.parametrize("fault", ["cut off", "paused", "delayed"])
+def test_commit_just_before_a_cut_record_is_not_overlooked(cluster, route, cut, fault):
+    stale = cluster.standbys[0]
+    if fault == "cut off":
+        stale.alter(primary_conninfo="")
+        until(lambda: not stale.sql("select 1 from pg_stat_wal_receiver"))
+    elif fault == "paused":
+        stale.sql("select pg_wal_replay_pause()")
+        until(lambda: stale.sql("select pg_get_wal_replay_pause_state()") == [("paused",)])
+    else:
+        stale.alter(recovery_min_apply_delay="1h")
+        stale.stop()
+        stale.start()
+    cluster.primary.sql("insert into t values (2)")
+    until(cut)
+    router = route([login(stale)], max_lag=600)
+    until(lambda: served_by(router) and roles(router) == ["replica"])
+    until(lambda: served_by(router) != cluster.primary.port or router.metrics().replicas[0].lag > 0.5)
+    assert {served_by(router) for _ in range(5)} == {cluster.primary.port}
