@@ -182,7 +182,7 @@ class ReplicaCheck(Check):
             now = Clock.now()
             lag = replica.lag.updated(history, progress, now, self._spacing, self._max_lag)
             replica.measured(lag, self._max_lag)
-            if lag.reached < history.samples[-1].lsn:
+            if lag.caught_up_to < history.samples[-1].last:
                 return min(max(SOON, (now - lag.since) / 4), self._interval / 4)
         return self._spacing  # the sampler's call comes first, unless it is stuck
 

@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     def is_only_cut_short_on(self, replica: Progress) -> bool:
         """Whether the replica has all but the start of a record, which can't be replayed without its end.
 
-        With no commit to hurry it, a primary flushes whole pages, and the rest up to 15 s later. A replica
+        With no commit to hurry it, a primary flushes whole pages, and the rest some 20 s later. A replica
         that has stopped just before a commit is as near, but it has not seen that transaction end.
         """
         return (
@@ -46,7 +46,8 @@ class History(NamedTuple):
     def extended(self, primary: Progress, now: float) -> History:
         cluster, timeline, lsn = primary.server.cluster, primary.server.timeline, primary.lsn
         samples = self.samples if (cluster, timeline) == self[:2] else ()
-        if samples and lsn <= samples[-1].lsn:
+        # A commit that waits for a synchronous standby shows in the snapshot later, at the same position.
+        if samples and (lsn, primary.snapshot) <= (samples[-1].lsn, samples[-1].snapshot):
             return History(cluster, timeline, (*samples[:-1], samples[-1]._replace(last=now)))
         newest = Sample(lsn, now, now, primary.snapshot)
         return History(cluster, timeline, (*samples[1 - MOST_SAMPLES :], newest))

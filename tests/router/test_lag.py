@@ -79,3 +79,11 @@ def test_long_wait_at_a_cut_record_does_not_turn_into_lag():
             assert lag.at(look) == 0
     history = history.extended(at(CUT + 500), 116)
     assert lag.updated(history, waiting, 116.25, SPACING, MAX_LAG).at(116.25) == 0.25
+
+
+def test_commit_that_shows_after_its_record_was_flushed_is_not_overlooked():
+    """As when it has waited for a synchronous standby."""
+    history = NO_HISTORY.extended(at(CUT), 100).extended(at(CUT, xmax=10), 102)
+    stopped, healthy = at(CUT - 500, CUT), at(CUT - 50, CUT, xmax=10)
+    assert Lag().updated(history, stopped, 103, SPACING, MAX_LAG).at(103) == 1
+    assert Lag().updated(history, healthy, 103, SPACING, MAX_LAG).at(103) == 0
