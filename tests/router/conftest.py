@@ -56,5 +56,10 @@ def write(router):
     router.pool.query("insert into t values (1)")
 
 
+def cut_off(standby):
+    standby.alter(primary_conninfo="")
+    until(lambda: not standby.sql("select 1 from pg_stat_wal_receiver"))
+
+
 def roles(router):
     return [replica.role for replica in router.metrics().replicas]

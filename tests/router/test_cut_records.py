@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from ..helpers import one, until
-from .conftest import login, reads_reach, roles, served_by, write
+from .conftest import cut_off, login, reads_reach, roles, served_by, write
 
 PAGE = 8192
 
@@ -43,8 +43,7 @@ def test_replica_that_waits_for_the_rest_of_a_record_is_not_lagging(cluster, rou
 def test_commit_just_before_a_cut_record_is_not_overlooked(cluster, route, cut, fault):
     stale = cluster.standbys[0]
     if fault == "cut off":
-        stale.alter(primary_conninfo="")
-        until(lambda: not stale.sql("select 1 from pg_stat_wal_receiver"))
+        cut_off(stale)
     elif fault == "paused":
         stale.sql("select pg_wal_replay_pause()")
         until(lambda: stale.sql("select pg_get_wal_replay_pause_state()") == [("paused",)])

@@ -16,7 +16,7 @@ from testbed import PgBouncer, Relay, new_local_server
 
 from ..failover.helpers import port_of, writes_reach
 from ..helpers import backends, in_thread, one, until
-from .conftest import BRISK, login, reads_reach, roles, served_by, write
+from .conftest import BRISK, cut_off, login, reads_reach, roles, served_by, write
 
 
 def test_idle_primary_is_not_lag(cluster, route):
@@ -57,8 +57,7 @@ def test_replica_that_falls_behind_is_left_until_it_has_caught_up(cluster, route
 
 def test_new_router_does_not_take_a_stale_replica_for_a_fresh_one(cluster, route):
     stale = cluster.standbys[0]
-    stale.alter(primary_conninfo="")
-    until(lambda: not stale.sql("select 1 from pg_stat_wal_receiver"))
+    cut_off(stale)
     cluster.primary.sql("insert into t values (1)")
     router = route([login(stale)], max_lag=600)
     until(lambda: served_by(router) and roles(router) == ["replica"])
@@ -197,8 +196,7 @@ def test_writes_follow_a_promoted_replica_and_the_diverged_one_is_left(cluster, 
     old.sql("grant pg_read_all_stats to app")
     reads_reach(router, heir, other)
     stale_token = router.position()
-    other.alter(primary_conninfo="")
-    until(lambda: not other.sql("select 1 from pg_stat_wal_receiver"))
+    cut_off(other)
     old.sql("insert into t values (1)")
     until(lambda: heir.sql("select 1 from t"))
     heir.promote()
