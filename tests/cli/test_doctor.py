@@ -1,6 +1,7 @@
 import psycopg
 import pytest
 
+from syncpool.cli.replication import _behind
 from testbed import PgBouncer, Relay
 
 from ..helpers import until
@@ -175,6 +176,19 @@ def test_a_replica_that_does_not_replay_is_a_problem_from_both_ends(doctor, pair
     assert (
         "pg_wal_replay_resume" in doctor("replica_lag", pair.standby.conninfo(), "--max-lag", 0.1)["remedy"]
     )
+
+
+@pytest.mark.parametrize(
+    ("target", "received", "gap", "behind"),
+    [
+        pytest.param(2**20 + 8, 2**20 + 8, 40, 40, id="lacks one commit"),
+        pytest.param(2**20, 2**20, 40, 0, id="waits at a cut record"),
+        pytest.param(2**20, 2**20 - 40, 40, 40, id="has not been sent it"),
+        pytest.param(2**20, 2**20, 2**16, 2**16, id="is too far back"),
+    ],
+)
+def test_a_small_gap_passes_only_at_a_cut_record(target, received, gap, behind):
+    assert _behind({"received": received, "replayed": target - gap}, target) == behind
 
 
 def test_a_replica_that_is_cut_off_is_never_called_well(doctor, pair):
