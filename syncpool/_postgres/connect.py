@@ -47,6 +47,8 @@ def bring_to_baseline(session: Session, target: Target, options: Options) -> Non
         _set_up_shared(session, target, options)
     elif facts.role or not facts.has_passed_trial:
         _set_up(session, target, options, facts.role)
+    if facts.is_direct:
+        session.found_direct()
     session.runs_on_backend(facts.backend_pid)
     session.server_answered(Clock.now())
     session.freeze(pooled_cursor)

@@ -42,6 +42,8 @@ class SessionFacts(NamedTuple):
     backend_pid: int | None = None
     #: The `trial` that was given to `inspect` has run without an error.
     has_passed_trial: bool = False
+    #: The server's client is this connection's own socket.
+    is_direct: bool = False
 
 
 def inspect(pgconn: PGconn, pooler: Pooler | None, execute: Execute, trial: bytes = b"") -> SessionFacts:
@@ -84,7 +86,7 @@ def inspect(pgconn: PGconn, pooler: Pooler | None, execute: Execute, trial: byte
         raise poolers.unannounced()
     if is_shared:
         return SessionFacts()
-    return SessionFacts(None if role == "none" else role, int(pid), has_passed_trial)
+    return SessionFacts(None if role == "none" else role, int(pid), has_passed_trial, not is_proxied)
 
 
 def is_own_session(hosted: Endpoint, execute: Execute) -> bool:

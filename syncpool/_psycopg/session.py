@@ -70,7 +70,9 @@ class DriverSession(ABC):
         "close_detail",
         "conn",
         "fatal_sqlstate",
+        "fence_reason",
         "invalid_reason",
+        "is_direct",
         "is_used",
         "loan_settings",
         "local_settings",
@@ -102,6 +104,10 @@ class DriverSession(ABC):
         self.close_detail = ""
         #: The SQLSTATE with which the server ended the session, if it gave one.
         self.fatal_sqlstate: str | None = None
+        #: Why no write may be committed: another server has become the primary. Empty until then.
+        self.fence_reason = ""
+        #: No proxy stands between the session and its server.
+        self.is_direct = False
 
         #: A weak reference to the connection object that is lent.
         self.borrower: Callable[[], psycopg.Connection[Any] | None] | None = None
@@ -191,6 +197,13 @@ class DriverSession(ABC):
             self.invalid_reason = reason
         if close_detail and not self.close_detail:
             self.close_detail = one_line(close_detail)
+
+    def fence(self, reason: str) -> None:
+        """Let the session commit no more writes. Any thread may call this."""
+        self.fence_reason = reason
+
+    def found_direct(self) -> None:
+        self.is_direct = True
 
     def connection_lost(self, error: psycopg.Error) -> None:
         self.fatal_sqlstate = self.fatal_sqlstate or error.sqlstate
