@@ -208,7 +208,9 @@ def session_settings(value: object) -> dict[str, str]:
             raise ValueError(
                 f"settings[{name!r}] holds a NUL or a lone surrogate, which PostgreSQL can't store"
             )
-        checked[name] = text
+        # Each transaction starts afresh on these three, so it is their defaults that are meant.
+        is_mode = name.lower() in ("transaction_isolation", "transaction_read_only", "transaction_deferrable")
+        checked[f"default_{name}" if is_mode else name] = text
     return checked
 
 

@@ -18,7 +18,7 @@ DEFINITIONS = {"_options", "errors", "events", "metrics"}
 #: From the bottom up. A module may import from its own layer and those below.
 LAYERS = [
     DEFINITIONS,
-    {"_runtime"},
+    {"_runtime", "_sql"},
     {"_psycopg"},
     {"_postgres"},
     {"_core"},

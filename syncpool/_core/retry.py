@@ -12,10 +12,11 @@ from psycopg.errors import DeadlockDetected, ReadOnlySqlTransaction, Serializati
 
 from .._postgres.attempt import RetryAttempt
 from .._postgres.release import MIN_CLEANUP_TIME
+from .._psycopg.outcome import Fenced
 from .._psycopg.statements import is_stale
 from .._runtime.backoff import backoff
 from .._runtime.clock import Clock
-from ..errors import CommitOutcomeUnknown, one_line
+from ..errors import CommitOutcomeUnknown, DeadlineExceeded, one_line
 from . import control
 from .checkout import binding_deadline
 from .context import CheckoutContext
@@ -53,11 +54,15 @@ def run(
 
 
 def _is_worth_retrying(error: psycopg.Error, attempt: RetryAttempt) -> bool:
-    if attempt.committed or attempt.ran_too_long or isinstance(error, CommitOutcomeUnknown):
+    if (
+        attempt.committed
+        or attempt.ran_too_long
+        or isinstance(error, (CommitOutcomeUnknown, DeadlineExceeded))
+    ):
         return False
     if isinstance(error, ReadOnlySqlTransaction):
         return attempt.demoted
-    if isinstance(error, (SerializationFailure, DeadlockDetected)) or is_stale(error):
+    if isinstance(error, (SerializationFailure, DeadlockDetected, Fenced)) or is_stale(error):
         return True
     is_fatal = error.diag.severity_nonlocalized == "FATAL"
     return attempt.lost and (is_fatal or isinstance(error, psycopg.OperationalError))

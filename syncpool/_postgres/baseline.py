@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from psycopg.pq.abc import PGconn
 
 from .._psycopg import protocol
+from .._sql.settings import IDENTITY, literal
 from ..errors import ConnectionRejected
-from .reset import literal
 
 # pg_settings doesn't list custom settings, so anything with a dot in it that `configure` sent is tried as
 # the name of one. The server knows nothing of those that aren't.
@@ -37,9 +37,6 @@ select exists (select from pg_catalog.pg_listening_channels()),
        exists (select from pg_catalog.pg_cursors where is_holdable)
 """
 _LEFTOVER_NAMES = ("a LISTEN", "a temporary table or function", "an advisory lock", "a cursor WITH HOLD")
-
-#: Restored last and in this order, since they can take away the right to set the others.
-IDENTITY = ("session_authorization", "role")
 
 
 def read_baseline(

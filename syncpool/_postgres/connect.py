@@ -11,11 +11,13 @@ from .._options import Options
 from .._psycopg import protocol
 from .._psycopg.configuring import limiting_waits
 from .._psycopg.cursor import pooled_cursor
+from .._psycopg.shared_statements import OutlivesTransaction
 from .._runtime.clock import Clock
+from .._sql.settings import apply_sql
 from ..errors import ConnectionRejected, one_line
 from . import path, poolers
 from .baseline import read_baseline, refuse_leftovers
-from .reset import DISCARD_ALL, Reset, apply_sql
+from .reset import DISCARD_ALL, Reset
 from .session import Session
 from .target import Target
 
@@ -109,11 +111,17 @@ def _set_up_shared(session: Session, target: Target, options: Options) -> None:
     if "prepare_threshold" not in target.kwargs:
         session.conn.prepare_threshold = None
     if options.configure:
-        with poolers.refusing_session_state(session.conn):
+        try:
             _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
+        except OutlivesTransaction as error:
+            raise poolers.changes_session("configure changes the session") from error
     if options.settings:
-        session.set_in_each_transaction(options.settings)
-        _execute_or_reject(session, session.local_settings, limit, "the server refused `settings`")
+        try:
+            session.set_in_each_transaction(options.settings)
+        except psycopg.ProgrammingError as error:
+            raise ConnectionRejected(str(error)) from None
+        trial = apply_sql(options.settings, local=True)
+        _execute_or_reject(session, trial, limit, "the server refused `settings`")
 
 
 def _run_callback(

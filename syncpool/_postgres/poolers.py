@@ -3,25 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
-import psycopg
 from psycopg.pq.abc import PGconn
 
 from .._options import Pooler
-from .._psycopg import configuring
-from .._psycopg.outcome import COMMENTS
 from ..errors import ConnectionRejected
 from .hosting import SERVICES, Endpoint
-
-_OUTLIVES = re.compile(
-    rb"(?:\A|;|\b(?:begin|then|else|loop)\b)\s*"
-    rb"(?:set\s+(?!local\b|transaction\b|constraints\b)|listen\b|prepare\b|create\s+temp)"
-    rb"|\bset_config\s*\(|\bpg_(?:try_)?advisory_lock",
-    re.I,
-)
 
 
 def known_endpoint(pgconn: PGconn) -> Endpoint | None:
@@ -62,28 +49,3 @@ def changes_session(culprit: str) -> ConnectionRejected:
         f"{culprit}, which with pooler='transaction' could reach other clients. "
         "Use `settings`, which apply to each transaction, or ALTER ROLE ... SET."
     )
-
-
-@contextmanager
-def refusing_session_state(conn: psycopg.Connection[Any]) -> Iterator[None]:
-    """Stop `configure` before it sends SQL that would change a shared session."""
-    make_cursor = conn.cursor
-
-    def guarded_cursor(*args: Any, **kwargs: Any) -> Any:
-        cursor = make_cursor(*args, **kwargs)
-        base = type(cursor)
-
-        def convert(self: Any, *args: Any, **kwargs: Any) -> Any:
-            converted = configuring.convert_query(base, self, *args, **kwargs)
-            if _OUTLIVES.search(converted.query) or _OUTLIVES.search(COMMENTS.sub(b" ", converted.query)):
-                raise changes_session("configure changes the session")
-            return converted
-
-        cursor.__class__ = configuring.with_converter(base, convert)
-        return cursor
-
-    vars(conn)["cursor"] = guarded_cursor
-    try:
-        yield
-    finally:
-        del vars(conn)["cursor"]

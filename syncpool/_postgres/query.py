@@ -16,7 +16,7 @@ from .session import lent_session
 
 def run_query(conn: PooledConnection, query: Any, params: Params | None, options: Options) -> list[Any]:
     """Run a statement and return its rows. The caller then ends the loan, and commits unless this raises."""
-    session = lent_session(conn)
     # A deadline's cancel could hit a reset that is sent along, which would cost the connection.
-    steps = session.reset.steps if resets_inline(session, options) and current_limit() is None else ()
-    return run_statement(conn, query, params, steps, session.pipeline_left_pending)
+    return run_statement(
+        conn, query, params, resets_inline(lent_session(conn), options) and not current_limit()
+    )

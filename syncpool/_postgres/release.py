@@ -14,11 +14,13 @@ from .._psycopg import outcome, protocol
 from .._psycopg.connection import PooledConnection
 from .._psycopg.lending import connection_maker, detach_statements, disarm, is_in_block
 from .._psycopg.protocol import ACTIVE, FATAL_ERROR, IDLE, INERROR, UNKNOWN
+from .._psycopg.statements import DISCARD_PLANS, UNSETTLED
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
+from .._sql.settings import IDENTITY, apply_sql
 from ..events import CloseReason
 from . import cancel
-from .reset import DISCARD_ALL
+from .reset import DISCARD_ALL, RESEED, is_answer
 from .session import Session
 
 #: The least time that a rollback or a reset is given, however short the pool's `timeout` is.
@@ -42,6 +44,8 @@ def end_loan(
                 call_with_connection(session, options.reset, options, _deadline(options))
             except Exception as error:
                 _give_up(session, error, on_failure)
+        if options.reset_session and "dblink" in session.statements.leftovers:
+            session.invalidate(CloseReason.RESET_FAILED, "no reset can end a dblink connection")
         if session.is_used and not session.invalid_reason:
             _reset(session, options)
     except psycopg.Error as error:
@@ -63,6 +67,8 @@ def call_with_connection(
             if _is_in_use(session):
                 raise psycopg.ProgrammingError("the callback left a query running")
             conn.commit()
+            if session.activity.has_streamed:  # any plain message takes libpq out of single-row mode
+                protocol.execute(session.pgconn, b"", deadline)
     finally:
         disarm(conn)
         session.take_back()
@@ -111,21 +117,33 @@ def _end_transaction(
         )
     elif commit:
         limit = current_limit()
-        if limit is None or Clock.now() < limit.expires_at:
-            # With no deadline there is no limit: a commit may rightly wait for a trigger or a standby.
-            cut_at = protocol.NEVER if limit is None else deadlines.cut_time(limit)
+        # With no deadline there is no limit: a commit may rightly wait for a trigger or a standby.
+        cut_at = protocol.NEVER if limit is None else deadlines.cut_time(limit)
+        if limit is not None and Clock.now() >= limit.expires_at:
+            failure = deadlines.rolled_back(session, limit)
+        elif not (session.fence_reason and (failure := _refuse_write(session, cut_at))):
             return _commit(session, options, on_failure, cut_at)
-        failure = deadlines.rolled_back(session, limit)
+        if session.invalid_reason and session.pgconn.transaction_status in (ACTIVE, UNKNOWN):
+            return failure
     # A statement prepared in the transaction may refer to a table that the rollback removes.
     session.statements.forget()
     try:
-        tail = _reset_tail(session, options)
-        last = protocol.execute(session.pgconn, b"ROLLBACK" + tail, _deadline(options))
-        if tail:
-            session.reset_answered(last)
+        tail = _tail(session, options)
+        _ended(session, protocol.execute(session.pgconn, b"ROLLBACK" + tail, _deadline(options)))
     except psycopg.Error as error:
         _give_up(session, error, on_failure)
     return failure
+
+
+def _refuse_write(session: Session, deadline: float) -> psycopg.Error | None:
+    """Return an error unless the transaction, which is on a former primary, has only read."""
+    try:
+        if not protocol.drive(session.pgconn, outcome.has_written(session.pgconn), deadline):
+            session.statements.transaction_ended()
+            return None
+    except psycopg.Error as error:
+        session.invalidate(CloseReason.LOST, error)
+    return outcome.fenced(session.fence_reason)
 
 
 def _stop_query(session: Session) -> None:
@@ -139,7 +157,7 @@ def _stop_query(session: Session) -> None:
 def _commit(session: Session, options: Options, on_failure: OnFailure, cut_at: float) -> psycopg.Error | None:
     """Commit and reset in one message. The first result is the commit's, whatever follows it."""
     pgconn = session.pgconn
-    tail = _reset_tail(session, options)
+    tail = _tail(session, options)
     results: list[PGresult] = []
     trouble: psycopg.Error | None = None
     try:
@@ -147,11 +165,8 @@ def _commit(session: Session, options: Options, on_failure: OnFailure, cut_at: f
         pgconn.send_query(b"COMMIT" + tail)
         protocol.drive(pgconn, protocol.answers(pgconn, results), cut_at)
         if results[-1].status != FATAL_ERROR:
-            if tail:
-                session.reset_answered(results[-1])
-            else:
-                protocol.deliver_notifications(pgconn)
-            return None
+            _ended(session, results[-1])
+            return _doubt(session)
     except protocol.NoAnswer as error:
         session.activity.deadline_struck(deadlines.CUT_DETAIL)
         session.cut(CloseReason.CUT, deadlines.CUT_DETAIL)
@@ -164,7 +179,7 @@ def _commit(session: Session, options: Options, on_failure: OnFailure, cut_at: f
     assert trouble is not None
     if results and results[0].status != FATAL_ERROR:
         _give_up(session, trouble, on_failure)
-        return None
+        return _doubt(session)
     # The server skipped the reset, and any clean-up of statements with it.
     session.statements.forget(server_may_hold_more=True)
     if pgconn.transaction_status == IDLE:
@@ -178,27 +193,66 @@ def resets_inline(session: Session, options: Options) -> bool:
     return options.reset_session is True and options.reset is None and session.invalid_reason is None
 
 
-def _reset_tail(session: Session, options: Options) -> bytes:
-    return b";" + session.take_cleanup() + session.reset.quick if resets_inline(session, options) else b""
+def _doubt(session: Session) -> psycopg.Error | None:
+    """Return an error if a commit that the server has confirmed may yet be lost."""
+    if session.activity.is_unreplicated:
+        return outcome.unreplicated()
+    if session.fence_reason and session.statements.is_write_pending:
+        return outcome.on_old_primary(session.fence_reason)
+    return None
+
+
+def _tail(session: Session, options: Options) -> bytes:
+    """Return what goes in one message with the loan's COMMIT or ROLLBACK."""
+    if resets_inline(session, options):
+        return b";" + session.take_cleanup() + b";".join(session.reset.after(session.statements))
+    return b";".join(session.closing(b""))
+
+
+def _ended(session: Session, last: PGresult) -> None:
+    """Take in the last result of that message."""
+    if is_answer(last):
+        session.mark_clean()
+        session.server_answered(Clock.now())
+        session.reset_answered(last, has_dropped_temp=False)
+    else:
+        protocol.deliver_notifications(session.pgconn)
 
 
 def _reset(session: Session, options: Options) -> None:
     """Reset a session that has no transaction open."""
+    statements = session.statements
+    if not (options.reset_session or session.is_shared) and statements.next_scope is UNSETTLED:
+        statements.forget()  # what the loan has set stays, and they were prepared without it
     cleanup = session.take_cleanup()
     if options.reset_session == "discard":
         deadline = _deadline(options)
         protocol.execute(session.pgconn, DISCARD_ALL, deadline)
         session.drop_notifications()
-        session.statements.all_deallocated()
-        if session.reset.restore:
-            protocol.execute(session.pgconn, session.reset.restore, deadline)
+        statements.all_deallocated()
+        if rest := session.reset.restore + (b";select " + RESEED) * ("seed" in statements.leftovers):
+            protocol.execute(session.pgconn, rest, deadline)
         session.server_answered(Clock.now())
-    elif options.reset_session or (session.has_loan_settings and session.pooler != "transaction"):
-        session.send(cleanup + session.reset.whole)
-    elif cleanup or session.is_pinned:  # even an empty query releases a pin
-        session.send(cleanup)
+    elif options.reset_session:
+        session.send(cleanup + b";".join(session.take_reset_steps()))
+    elif session.loan_names and not session.is_shared:
+        session.send(cleanup + _undo_settings(session))
+    elif cleanup or session.is_pinned or session.activity.has_streamed:
+        session.send(cleanup)  # even an empty query releases a pin, and takes libpq out of single-row mode
     else:
         session.server_answered(max(session.last_response_at, session.activity.last_wait_ended_at))
+
+
+def _undo_settings(session: Session) -> bytes:
+    """Return the SQL that takes back the loan's own `settings`, and leaves all else on the session."""
+    baseline = {name.lower(): value for name, value in session.reset.baseline.items()}
+    names = [name.lower() for name in session.loan_names]
+    values = {name: baseline.get(name) for name in names if name not in IDENTITY}
+    steps = [DISCARD_PLANS] * session.statements.has_own_plans
+    if len(values) < len(names):  # the loan's role goes first, as it may not be allowed to set the rest
+        steps.append(b"set session authorization default; reset role")
+        values |= {name: baseline[name] for name in IDENTITY if name in baseline}
+    return b";".join([*steps, apply_sql(values)])
 
 
 def _is_in_use(session: Session) -> bool:

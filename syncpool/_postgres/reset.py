@@ -4,52 +4,88 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-# With the SELECT below and DISCARD TEMP, this is DISCARD ALL less prepared statements and plans. RESET ALL
-# comes first, so that a borrower's statement_timeout can't cancel the rest; it leaves the role alone.
-_CLEAR = (
-    b"reset all",
-    b"set session authorization default",
-    b"close all",
-    b"unlisten *",
-    b"discard sequences",
-)
+from psycopg.pq.abc import PGresult
+
+from .._psycopg.statements import DISCARD_PLANS, DISCARD_SEQUENCES, Statements
+from .._sql.settings import apply_sql, assignments
+
+# With the SELECT below, DISCARD SEQUENCES and DISCARD TEMP, this is DISCARD ALL less prepared statements and
+# plans. RESET ALL comes first, so that a borrower's statement_timeout can't cancel the rest.
+_CLEAR = (b"reset all", b"set session authorization default", b"close all", b"unlisten *")
 DROP_TEMP = b"discard temp"
 DISCARD_ALL = b"discard all"
 DEALLOCATE_ALL = b"deallocate all;"
 
-
-def literal(text: str) -> bytes:
-    """Return an expression for `text` that means the same whatever encoding or quoting a borrower has set."""
-    if text.isascii():
-        return b"E'%s'" % text.replace("\\", "\\\\").replace("'", "''").encode()
-    return b"pg_catalog.convert_from(pg_catalog.decode('%s','hex'),'UTF8')" % text.encode().hex().encode()
-
-
-def assignments(settings: Mapping[str, str], *, local: bool = False) -> list[bytes]:
-    """Return a call of `set_config` for each setting."""
-    scope = b"true" if local else b"false"
-    return [
-        b"pg_catalog.set_config(%s,%s,%s)" % (literal(name), literal(value), scope)
-        for name, value in settings.items()
-    ]
-
-
-def apply_sql(settings: Mapping[str, str], *, local: bool = False) -> bytes:
-    """Return one statement that sets `settings` for the session, or with `local` for the transaction."""
-    return b"select " + b",".join(assignments(settings, local=local))
+#: The first column of the reset's SELECT, by which its answer is known. It is 0 if nothing is temporary.
+_TEMP = b"pg_my_temp_schema"
+#: The schema stays once it has been made, so a session that has one is asked what is in it.
+_TEMP_OBJECTS = (
+    b"exists(select from pg_catalog.pg_depend where refobjid = pg_catalog.pg_my_temp_schema() "
+    b"and refclassid = 'pg_catalog.pg_namespace'::pg_catalog.regclass)::int as " + _TEMP
+)
+_PREPARED_BY_SQL = b"exists(select from pg_catalog.pg_prepared_statements where from_sql) as prepared"
+_CACHED_SEQUENCES = b"exists(select from pg_catalog.pg_sequence where seqcache > 1) as cached"
+#: A seed that nobody can know, not even from the server's log.
+RESEED = b"pg_catalog.setseed(pg_catalog.uuid_hash_extended(pg_catalog.gen_random_uuid(),0)/9.3e18)"
+#: Whether a sequence has a cache is asked after a session's first loans that write, and then now and again.
+_FIRST_WRITES, _EVERY = 16, 256
 
 
 class Reset:
-    """The forms of the reset, for a session whose settings are to be restored to `baseline`."""
+    """The reset of one session, whose settings are to be restored to `baseline`.
+
+    DISCARD SEQUENCES clears currval(), but also throws away the values that a sequence has cached, so that
+    each loan would use up a whole cache. It is left out for as long as the database has such a sequence.
+    """
 
     def __init__(self, baseline: Mapping[str, str]) -> None:
-        calls = [b"pg_catalog.pg_my_temp_schema()", b"pg_catalog.pg_advisory_unlock_all()"]
-        select = b"select " + b",".join(calls + assignments(baseline))
-        #: Rides with a commit, whose answer waits for it, so it leaves out dropping temporary tables.
-        #: The first value of its last result is 0 unless the session has had any.
-        self.quick = b";".join([*_CLEAR, select])
-        #: Single statements, as a pipeline needs them.
-        self.steps = (*_CLEAR, select, DROP_TEMP)
-        self.whole = b";".join(self.steps)
+        self.baseline = baseline
+        self._calls = [b"pg_catalog.pg_advisory_unlock_all()", *assignments(baseline)]
+        self._has_temp_schema = self._has_cached_sequence = False
+        self._writing_loans = 0
+        self._usual = self._build([DISCARD_SEQUENCES], [])
+        #: The reset of a session that no borrower has had.
+        self.whole = b";".join([*self._usual, DROP_TEMP])
         #: Follows DISCARD ALL. Empty if there is nothing to restore.
         self.restore = apply_sql(baseline) if baseline else b""
+
+    def after(self, loan: Statements) -> tuple[bytes, ...]:
+        """Return the statements that follow this loan, less `DROP_TEMP`, which a commit needn't wait for."""
+        self._writing_loans += loan.has_written
+        asks = loan.has_written and (self._writing_loans <= _FIRST_WRITES or not self._writing_loans % _EVERY)
+        keeps_sequences = asks or self._has_cached_sequence
+        if keeps_sequences or loan.has_old_currval:
+            loan.sequences_reset(were_discarded=not keeps_sequences)
+        if not (keeps_sequences or self._has_temp_schema or loan.leftovers or loan.has_own_plans):
+            return self._usual
+        loan.notice_new_dates()
+        discards = [DISCARD_SEQUENCES] * (not keeps_sequences) + [DISCARD_PLANS] * loan.has_own_plans
+        extras = [_CACHED_SEQUENCES] * asks + [RESEED] * ("seed" in loan.leftovers)
+        return self._build(discards, extras + [_PREPARED_BY_SQL] * ("prepare" in loan.leftovers))
+
+    def answered(self, result: PGresult, statements: Statements, *, has_dropped_temp: bool) -> bytes:
+        """Take in the result of the reset's SELECT. Return the SQL that is still to be sent, if any."""
+        steps = []
+        if result.get_value(0, 0) != b"0":
+            self._has_temp_schema = True
+            statements.forget()  # the next borrower's temporary tables may differ under the same names
+            steps += [] if has_dropped_temp else [DROP_TEMP]
+        for column in range(1 + len(self._calls), result.nfields):
+            name, is_true = result.fname(column), result.get_value(0, column) == b"t"
+            if name == b"prepared" and is_true:
+                statements.all_deallocated()
+                steps.append(DEALLOCATE_ALL.rstrip(b";"))
+            elif name == b"cached":
+                self._has_cached_sequence = is_true
+                statements.sequences_reset(were_discarded=not is_true)
+                steps += [] if is_true else [DISCARD_SEQUENCES]
+        return b";".join(steps)
+
+    def _build(self, discards: list[bytes], extras: list[bytes]) -> tuple[bytes, ...]:
+        temp = _TEMP_OBJECTS if self._has_temp_schema else b"pg_catalog.pg_my_temp_schema()"
+        return *_CLEAR, *discards, b"select " + b",".join([temp, *self._calls, *extras])
+
+
+def is_answer(result: PGresult) -> bool:
+    """Return whether this is the result of a reset's SELECT."""
+    return bool(result.ntuples) and result.fname(0) == _TEMP

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -16,14 +16,17 @@ from .._options import Pooler
 from .._psycopg import protocol
 from .._psycopg.connection import PooledConnection
 from .._psycopg.lending import session_of
+from .._psycopg.local_settings import LocalSettings
 from .._psycopg.session import DriverSession
-from .._runtime import fork_hooks
+from .._psycopg.statements import DISCARD_PLANS
+from .._runtime import fork_hooks, threads
 from .._runtime.clock import Clock
 from .._runtime.locks import new_lock
 from .._runtime.sockets import Socket
+from .._sql.settings import affects_plans, apply_sql
 from ..events import CloseReason
 from . import addresses, cancel
-from .reset import DEALLOCATE_ALL, DROP_TEMP, Reset, apply_sql
+from .reset import DEALLOCATE_ALL, DROP_TEMP, Reset, is_answer
 
 #: How long the server may take to accept a message of the pool's own.
 SEND_TIMEOUT = 2.0
@@ -40,14 +43,14 @@ class Session(DriverSession):
     __slots__ = (
         "_answers",
         "_closing",
+        "_pool_local",
         "_pool_settings",
-        "_pool_settings_sql",
         "_silence_limit",
         "_users_at_cut",
         "backend_pid",
-        "has_loan_settings",
         "is_pinned",
         "last_response_at",
+        "loan_names",
         "pending_result",
         "pooler",
         "probe_sql",
@@ -80,13 +83,13 @@ class Session(DriverSession):
         self.last_response_at = Clock.now()
 
         self.reset = Reset({})
-        #: The loan has `settings` of its own.
-        self.has_loan_settings = False
+        #: The names in the loan's own `settings`.
+        self.loan_names: tuple[str, ...] = ()
         #: A transaction pooler is keeping a server for this session, until it is sent any message.
         self.is_pinned = False
-        #: Behind a transaction pooler: the pool's `settings`, and their SQL.
+        #: Behind a transaction pooler: the pool's `settings`, as given and as a transaction sets them.
         self._pool_settings: Mapping[str, str] = {}
-        self._pool_settings_sql = b""
+        self._pool_local: LocalSettings | None = None
         _sessions.add(self)
 
     @property
@@ -152,7 +155,7 @@ class Session(DriverSession):
         self.pending_result, self._answers = None, []
         if self.undo and not self.is_lost:
             rollback = b"" if pgconn.transaction_status == protocol.IDLE else b"rollback;"
-            reset = self.reset.whole if self.undo == "reset" else b""
+            reset = b";".join(self.take_reset_steps()) if self.undo == "reset" else b""
             self.undo = None
             self.send(rollback + self.take_cleanup() + reset)
             return self.drain_pending(deadline)
@@ -160,24 +163,19 @@ class Session(DriverSession):
         if pgconn.transaction_status != protocol.IDLE:
             raise psycopg.ProgrammingError("the session is still in a transaction")
         for result in results:
-            if result.ntuples and result.fname(0) == b"pg_my_temp_schema":
-                self._note_reset(result)
+            if is_answer(result) and self.reset_answered(result, has_dropped_temp=True):
+                self.drain_pending(deadline)
         return results
 
-    def reset_answered(self, last: PGresult) -> None:
-        """Take in the last result of a quick reset, and finish what that leaves out."""
-        self.mark_clean()
-        self.last_response_at = Clock.now()
-        if self._note_reset(last):
-            self.send(DROP_TEMP)
+    def take_reset_steps(self) -> tuple[bytes, ...]:
+        return *self.reset.after(self.statements), DROP_TEMP
 
-    def _note_reset(self, result: PGresult) -> bool:
-        """Take in the result of the reset's SELECT. Return whether the session has had temporary tables."""
+    def reset_answered(self, result: PGresult, *, has_dropped_temp: bool) -> bool:
+        """Take in the result of the reset's SELECT. Return whether that has left another answer pending."""
         self.drop_notifications()
-        if result.get_value(0, 0) == b"0":
-            return False
-        self.statements.forget()  # the next borrower's temporary tables may differ under the same names
-        return True
+        if rest := self.reset.answered(result, self.statements, has_dropped_temp=has_dropped_temp):
+            self.send(rest)
+        return bool(rest)
 
     def drop_notifications(self) -> None:
         """Drop the notifications that came before the UNLISTEN, which would reach the next borrower."""
@@ -215,27 +213,28 @@ class Session(DriverSession):
     def adopt_baseline(self, baseline: Mapping[str, str]) -> None:
         """Have each reset restore these settings."""
         self.reset = Reset(baseline)
+        self.statements.adopt_pool_settings(baseline)
 
     def set_in_each_transaction(self, settings: Mapping[str, str]) -> None:
         """Behind a transaction pooler, take the pool's `settings`."""
-        self._pool_settings, self._pool_settings_sql = settings, apply_sql(settings, local=True)
-        self.follow_begin_with(self._pool_settings_sql)
+        self._pool_settings, self._pool_local = settings, LocalSettings(settings, self.pgconn)
+        self.begin_with(self._pool_local)
 
     def send_settings(self, settings: Mapping[str, str]) -> None:
         """Set `settings` on the session, and leave the answer pending. If one is refused, none is set."""
-        self.send(apply_sql(settings))
+        self.send(b";".join(_steps_for(settings)))
 
     def adopt_settings(self, settings: Mapping[str, str], *, are_sent: bool) -> None:
         """Note the coming loan's `settings`. Unless they `are_sent`, they go with its first statement.
 
-        Behind a transaction pooler, each transaction sets them.
+        Behind a transaction pooler, each transaction sets them. This raises if one can't hold there.
         """
-        if self.pooler == "transaction":
-            self.follow_begin_with(apply_sql({**self._pool_settings, **settings}, local=True))
+        if self.is_shared:
+            self.begin_with(LocalSettings({**self._pool_settings, **settings}, self.pgconn))
         else:
             # They are committed at once, so that a rollback of the borrower's doesn't undo them.
-            self.apply_with((apply_sql(settings), b"begin", b"commit"), are_sent=are_sent)
-        self.has_loan_settings = True
+            self.apply_with((*_steps_for(settings), b"begin", b"commit"), are_sent=are_sent)
+        self.loan_names = tuple(settings)
         self.mark_used()
         self.writes.loan_set_read_only(
             any(key.lower() == "default_transaction_read_only" for key in settings)
@@ -253,13 +252,13 @@ class Session(DriverSession):
         """Forget all that was noted of the loan."""
         if self.is_used:
             self.mark_clean()
-        if self.activity.in_transaction or self.activity.waiting_threads:
-            self.activity.loan_ended()
+        self.activity.loan_ended()
+        self.statements.loan_ended()
         self.is_pinned = False
-        if self.has_loan_settings:
+        if self.loan_names:
             self.writes.loan_set_read_only(False)
-            self.follow_begin_with(self._pool_settings_sql)
-            self.has_loan_settings = False
+            self.begin_with(self._pool_local)
+            self.loan_names = ()
             self.apply_with(())
 
     def is_silent(self) -> bool:
@@ -278,22 +277,17 @@ class Session(DriverSession):
             if self._users_at_cut <= {threading.get_ident()}:
                 self.pgconn.finish()
 
-    def cancel_statement(self, deadline: float) -> None:
-        """Cancel the running statement, and wait until the request can't hit a later one.
-
-        The server closes the request's connection once it has signalled the backend, and a backend ignores
-        a signal that finds it idle. With no such confirmation by `deadline`, the session is not lent again.
-        """
+    def start_cancel(self) -> Callable[[float], bool]:
         with self._closing:
-            if self.pgconn.transaction_status != protocol.ACTIVE:
-                return
             request = cancel.prepare(self.pgconn)
-        is_confirmed = False
-        try:
-            is_confirmed = cancel.deliver(request, deadline)
-        finally:
-            if not is_confirmed:
-                self.invalidate(CloseReason.CUT)
+        answers: list[bool] = []
+        thread = cancel.start(lambda limit: answers.append(request(limit) is not False))
+
+        def has_hung_up(deadline: float) -> bool:
+            threads.join_all([thread], deadline)
+            return answers == [True]
+
+        return has_hung_up
 
     def cut(self, reason: CloseReason, why: str) -> threading.Thread | None:
         """End a session that another thread may be using. Return any thread that cancels its query."""
@@ -310,6 +304,12 @@ class Session(DriverSession):
                 request = cancel.prepare(self.pgconn)
         self.socket.shut()
         return None if request is None else cancel.start(request)
+
+
+def _steps_for(settings: Mapping[str, str]) -> tuple[bytes, ...]:
+    """Return the statements that bring a session under a loan's `settings`."""
+    has_own_plans = [name for name in settings if affects_plans(name)]
+    return (apply_sql(settings), DISCARD_PLANS) if has_own_plans else (apply_sql(settings),)
 
 
 def lent_session(conn: PooledConnection) -> Session:

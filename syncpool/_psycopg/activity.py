@@ -23,11 +23,16 @@ class Activity:
         #: As last seen, so that it is still known once the connection is lost.
         self.in_transaction = False
         self.is_committing = False
+        #: That is a step of a two-phase commit, which must not be cut short.
+        self.is_two_phase = False
+        #: The open transaction is one that the pool has begun around an autocommit statement.
+        self.is_wrapped = False
+        #: libpq may still be in single-row mode, which would spoil the first statement of a pipeline.
+        self.has_streamed = False
         #: Limits each wait, while one of the pool's callbacks has the session.
         self.deadline = NEVER
         #: What the borrower's `syncpool.deadline` has done to this loan, if anything.
         self.deadline_report = ""
-        self.next_cancel_at = 0.0
         #: A cancel has ended a commit's wait for a synchronous standby.
         self.is_unreplicated = False
 
@@ -50,8 +55,12 @@ class Activity:
         if status != ACTIVE and status != UNKNOWN:
             self.in_transaction = status != IDLE
             if not has_queued_results:
-                self.is_committing = False
+                self.is_committing = self.is_two_phase = False
         self.waiting_threads.discard(threading.get_ident())
+
+    def note_status(self, status: int) -> None:
+        if status != ACTIVE and status != UNKNOWN:
+            self.in_transaction = status != IDLE
 
     def wait_refused(self) -> None:
         self.waiting_threads.discard(threading.get_ident())
@@ -68,8 +77,17 @@ class Activity:
     def transaction_began(self) -> None:
         self.in_transaction = True
 
-    def commit_began(self) -> None:
-        self.is_committing = True
+    def commit_began(self, *, is_two_phase: bool) -> None:
+        self.is_committing, self.is_two_phase = True, is_two_phase
+
+    def wrap_began(self) -> None:
+        self.is_wrapped = True
+
+    def wrap_ended(self) -> None:
+        self.is_wrapped = False
+
+    def stream_began(self) -> None:
+        self.has_streamed = True
 
     def outcome_became_unknown(self) -> None:
         """Record that a commit may have happened, so that the end of the loan doesn't claim a rollback."""
@@ -85,9 +103,6 @@ class Activity:
         report, self.deadline_report = self.deadline_report, ""
         return report
 
-    def cancel_sent(self, next_at: float) -> None:
-        self.next_cancel_at = next_at
-
     def replication_wait_cancelled(self) -> None:
         self.is_unreplicated = True
 
@@ -96,6 +111,6 @@ class Activity:
         return was_unreplicated
 
     def loan_ended(self) -> None:
-        self.in_transaction = False
+        self.in_transaction = self.is_wrapped = self.has_streamed = self.is_unreplicated = False
         if self.waiting_threads:  # an interrupt has kept this thread from `wait_ended`
             self.waiting_threads.discard(threading.get_ident())

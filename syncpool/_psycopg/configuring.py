@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,13 +26,3 @@ def limiting_waits(conn: psycopg.Connection[Any], limit: float) -> Iterator[None
         yield
     finally:
         del vars(conn)["wait"]
-
-
-def convert_query(base: Any, cursor: object, *args: Any, **kwargs: Any) -> Any:
-    """Return a statement as cursors of class `base` would send it. Its `query` is the SQL, in bytes."""
-    return base._convert_query(cursor, *args, **kwargs)
-
-
-def with_converter(base: type, convert: Callable[..., Any]) -> type:
-    """Return a subclass of a cursor class that calls `convert` in place of `convert_query`."""
-    return type(base.__name__, (base,), {"__slots__": (), "_convert_query": convert})

@@ -24,11 +24,12 @@ from psycopg.sql import Composable
 
 from .._runtime import sockets
 from .._runtime.deadlines import Limit, current_limit
-from ..errors import ConnectionClosed
+from .._sql import reader
+from ..errors import CommitOutcomeUnknown, ConnectionClosed, DeadlineExceeded
 from ..events import CloseReason
-from . import deadline, outcome, protocol, template
+from . import deadline, outcome, protocol, template, transactions
 from .private_names import closed_pgconn
-from .protocol import IDLE, INERROR, INTRANS, NEVER, UNKNOWN
+from .protocol import IDLE, NEVER, UNKNOWN
 from .session import DriverSession, LoanRecord
 from .statements import Statements
 
@@ -47,12 +48,14 @@ _COPIERS: dict[str, Callable[[PooledConnection], object]] = {
 }
 _NEW_CURSOR = BaseCursor.__init__.__code__
 # Waits that can't commit anything, even in autocommit mode, unless they make a pipeline sync.
-_HARMLESS_WAITS = ("notifies", "exchange", "_enter_gen", "_rollback_gen", "_send_settings")
+_HARMLESS_WAITS = ("notifies", "exchange", "_enter_gen", "_rollback_gen", "send_settings")
+#: Waits for a plain answer, which anyone can read to its end.
 _PLAIN_WAITS = ("_execute_gen", "_commit_gen", "_rollback_gen", "_enter_gen", "_exit_gen", "exchange")
 _OK = int(pq.ConnStatus.OK)
-_COMMITS = (b"COMMIT", b"PREPARE TRANSACTION")
-#: The commands of psycopg's that a deadline refuses.
-_NEW_WORK = (*_COMMITS, b"FETCH", b"MOVE")
+#: The first waits of a stream() and of a COPY, on a cursor that the connection did not make.
+_UNSEEN_WAITS = ("_stream_send_gen", "_start_copy_gen")
+#: What the server says of a statement that can't run in a transaction, or that tries to end one.
+_NOT_IN_TRANSACTION = ("25001", "2D000")
 
 
 class _Link:
@@ -77,7 +80,7 @@ class _Link:
             if not session.unsent_settings:
                 fill("pgconn", session.pgconn)
             elif self._attribute == "pgconn":
-                conn._before_raw_use(session, reader=sys._getframe(1).f_globals.get("__name__", ""))
+                conn._before_raw_use(session, module=sys._getframe(1).f_globals.get("__name__", ""))
                 return session.pgconn
         fill("lock", threading.Lock())
         return attributes[self._attribute]
@@ -107,10 +110,11 @@ class PooledConnection(psycopg.Connection[Any]):
     _pool: Any
     #: Set inside `run()`.
     _commit_watch: outcome.CommitWatch | None = None
-    #: The last BEGIN that was sent by itself, and the `protocol.bookmark` that was taken after it.
+    #: The last BEGIN that was sent by itself, and any `protocol.bookmark` that was taken after it.
     _last_begin: tuple[bytes, bytes] | None = None
-    #: Set while a cursor sees to BEGIN, the loan's settings and the deadline by itself.
+    #: Set while a cursor sees to `transactions.start_statement` by itself.
     _is_start_deferred = False
+    _is_read_only_loan = False
     _was_closed = False
     #: What became of the session, if the loan did not end in a plain return.
     _fate: Literal["closed", "lost"] | None = None
@@ -148,11 +152,12 @@ class PooledConnection(psycopg.Connection[Any]):
         if self._pool is None or self._live_session() is None:
             _close(self)
             return
+        fate: Literal["closed", "lost"] = "lost" if self.broken else "closed"
         try:
             super().close()  # an override in `connection_class` may call putconn(), or end in `Closer`
         finally:
             _close(self)
-            self._was_closed, self._fate = True, "closed"
+            self._was_closed, self._fate = True, fate
 
     def wait(self, gen: PQGen[_Value], *args: Any, **kwargs: Any) -> _Value:
         """Run one exchange with the server, unless the loan has ended, and record what it did."""
@@ -168,25 +173,33 @@ class PooledConnection(psycopg.Connection[Any]):
             activity.wait_refused()
             raise self._refusal()
         was_lost = pgconn.transaction_status == UNKNOWN
+        statements, name = session.statements, getattr(gen, "__name__", "")
         try:
-            timed = gen
-            if activity.deadline != NEVER:
-                timed = protocol.until(gen, activity.deadline)
-            elif (limit := current_limit()) is not None:
-                timed = deadline.bounded(self, gen, session, limit)
-                args, kwargs["interval"] = args[1:], protocol.TICK
-            if not sockets.SHUTDOWN_WAKES:
-                timed = sockets.noticing_shutdown(timed, pgconn)
-            return super().wait(timed, *args, **kwargs)
+            if name == "_stream_fetchone_gen":
+                activity.stream_began()
+            elif name in _UNSEEN_WAITS:
+                statements.admit_unseen(is_copy=name == "_start_copy_gen")
+            try:
+                value = self._drive(session, gen, *args, **kwargs)
+            except Exception as error:
+                self._after_failure(session, error)
+                raise
+            if activity.is_wrapped or statements.undone or (session.local and statements.last.ends):
+                self._drive(session, transactions.after_statement(self, session))
+            if activity.is_unreplicated and activity.take_unreplicated():
+                raise outcome.unreplicated()
+            if (
+                session.fence_reason
+                and statements.is_write_pending
+                and deadline.has_ended(self, pgconn, name)
+            ):
+                raise outcome.on_old_primary(session.fence_reason)
+            return value
         except psycopg.Error as error:
-            session.statements.lose_scope()
-            session.statements.note_failure(error)
-            if error.sqlstate == "25006":
-                session.writes.write_refused(bool(self.read_only))
-            elif isinstance(error, protocol.NoAnswer) and (self._pipeline or not _is_one_statement(gen)):
+            if isinstance(error, protocol.NoAnswer) and (self._pipeline or name not in _PLAIN_WAITS):
                 activity.timed_out_mid_protocol()
-            if session.is_lost and not was_lost:
-                self._raise_for_loss(session, error, getattr(gen, "__name__", ""))
+            if not was_lost and not isinstance(error, (DeadlineExceeded, CommitOutcomeUnknown)):
+                self._raise_for_loss(session, error, name)
             raise
         except BaseException as error:
             if not isinstance(error, Exception):
@@ -196,17 +209,48 @@ class PooledConnection(psycopg.Connection[Any]):
         finally:
             status, pipeline = pgconn.transaction_status, self._pipeline
             activity.wait_ended(status, pipeline is not None and bool(pipeline.result_queue))
-            if status == IDLE and session.statements.is_scope_provisional:
-                session.statements.transaction_ended()
+            if statements.is_write_pending and deadline.has_ended(self, pgconn, name):
+                statements.transaction_ended()
             if self._commit_watch is not None:
-                self._commit_watch.wait_ended(session.statements.last, status, self.autocommit)
+                self._commit_watch.wait_ended(statements.last, status, self.autocommit)
+
+    def _drive(self, session: DriverSession, gen: PQGen[_Value], *args: Any, **kwargs: Any) -> _Value:
+        """Run an exchange, under whichever time limit applies."""
+        if session.activity.deadline != NEVER:
+            gen = protocol.until(gen, session.activity.deadline)
+        elif (limit := current_limit()) is not None:
+            gen = deadline.bounded(self, gen, session, limit)
+            args, kwargs["interval"] = args[1:], protocol.TICK
+        if not sockets.SHUTDOWN_WAKES:
+            gen = sockets.noticing_shutdown(gen, session.pgconn)
+        return super().wait(gen, *args, **kwargs)
+
+    def _after_failure(self, session: DriverSession, error: Exception) -> None:
+        """Clear up after an exchange that has raised, and raise if there is more to say than `error`."""
+        was_wrapped, state = session.activity.is_wrapped, getattr(error, "sqlstate", None)
+        if isinstance(error, psycopg.Error):
+            session.statements.note_failure(error)
+            if session.is_lost or outcome.is_goodbye(error):
+                session.activity.wrap_ended()
+                return
+        if was_wrapped or session.statements.undone:
+            self._drive(session, transactions.after_failure(self, session))
+        if session.fence_reason and (state == "25006" or (was_wrapped and state in _NOT_IN_TRANSACTION)):
+            raise outcome.fenced(session.fence_reason) from error
+        if state == "25006":
+            session.writes.write_refused(bool(self.read_only))
+        elif was_wrapped and session.local and state in _NOT_IN_TRANSACTION:
+            error.args = (
+                f"{error}\nWith pooler='transaction', each statement runs in a transaction that has the "
+                "`settings`. Run this one on a pool without them, or connect straight to the server.",
+            )
 
     @contextmanager
     def transaction(self, *args: Any, **kwargs: Any) -> Iterator[psycopg.Transaction]:
         # Inside `run()`, begin the transaction first. The block is then a savepoint, and can't commit.
         if self._commit_watch is not None and self._session is not None:
             with self.lock:
-                self.wait(self._start_statement(self._session))
+                self.wait(transactions.start_statement(self, self._session, reader.NOTHING))
         depth, transaction = self._num_transactions, None
         was_idle = self._session is not None and self.pgconn.transaction_status == IDLE
         try:
@@ -245,12 +289,16 @@ class PooledConnection(psycopg.Connection[Any]):
         )
 
     def _raise_for_loss(self, session: DriverSession, error: psycopg.Error, wait: str) -> None:
-        """Record that the connection was lost in a wait, and raise if there is more to say than `error`."""
+        """Record a loss of the connection in a wait, and raise if there is more to say than `error`."""
+        if not (session.is_lost or outcome.is_goodbye(error)):
+            return
         reason, activity = session.invalid_reason, session.activity
         session.connection_lost(error)
+        if not session.is_lost:  # libpq has yet to meet the end, and a pipeline would hide this error
+            session.hang_up(CloseReason.LOST, "")
         in_flight = wait not in _HARMLESS_WAITS or self._pipeline is not None
         if activity.in_transaction or not self.autocommit:
-            in_flight = in_flight and outcome.may_commit(session.statements.last)
+            in_flight = in_flight and session.statements.last.commits
         if (in_flight or activity.is_committing) and not outcome.is_verdict(error):
             activity.outcome_became_unknown()
             raise outcome.unknown(error)
@@ -285,84 +333,40 @@ class PooledConnection(psycopg.Connection[Any]):
         session = self._session
         if session is None or self._is_start_deferred:
             return ()  # type: ignore[return-value]
-        if self._autocommit and not session.unsent_settings and current_limit() is None:
-            return ()  # type: ignore[return-value]
-        return self._start_statement(session)
-
-    def _start_statement(self, session: DriverSession) -> PQGen[None]:
-        if current_limit() and (limit := self._passed_limit()):
-            yield from deadline.refuse_statement(self, session, limit)
-        if session.unsent_settings:
-            yield from self._send_settings(session)
-        yield from super()._start_query()
+        return transactions.start_statement(self, session, reader.UNSEEN)
 
     def _exec_command(self, command: Any, *args: Any, **kwargs: Any) -> PQGen[PGresult | None]:
         if not isinstance(command, bytes):
             command = command.as_bytes(self) if isinstance(command, Composable) else command.encode()
         gen = super()._exec_command(command, *args, **kwargs)
-        if (session := self._session) is None:
+        if (session := self._session) is None or command.startswith(b"DEALLOCATE"):
             return (yield from gen)
-        if current_limit() and command.startswith(_NEW_WORK) and (limit := self._passed_limit()):
-            refuse = deadline.refuse_commit if command.startswith(_COMMITS) else deadline.refuse_statement
-            yield from refuse(self, session, limit)
-        if session.unsent_settings and not command.startswith(b"ROLLBACK"):
-            yield from self._send_settings(session)
-        session.statements.command_sent(command)
-        if command.startswith(_COMMITS):
-            return (yield from self._commit_truly(session, gen))
+        session.statements.command_sent()
+        if command == b"ROLLBACK":
+            session.statements.transaction_ended()
+            return (yield from transactions.end_transaction(self, session, command))
+        if command == b"COMMIT" or command.startswith(b"PREPARE TRANSACTION"):
+            return (yield from transactions.commit(self, session, command))
+        if current_limit() and command.startswith((b"FETCH", b"MOVE")) and (limit := self._passed_limit()):
+            yield from deadline.refuse_statement(self, session, limit)
+        if session.unsent_settings:
+            yield from transactions.send_settings(self, session)
+        if command.startswith((b"COMMIT PREPARED", b"ROLLBACK PREPARED")):
+            session.activity.commit_began(is_two_phase=True)
+            if command.startswith(b"COMMIT"):
+                session.statements.admit_unseen(is_copy=False)
         if not command.startswith(b"BEGIN"):
             return (yield from gen)
-        result = yield from self._begin_with_settings(session, command) if session.local_settings else gen
+        yield from transactions.send(self, session, session.opening(command))
         if self._num_transactions and self._pipeline is None:
             self._last_begin = command, protocol.bookmark(session.pgconn)
-        return result
+        return None
 
-    def _send_settings(self, session: DriverSession) -> PQGen[None]:
-        """Apply the loan's `settings` in a round trip of their own."""
-        self._check_connection_ok()
-        if self._pipeline is None:
-            yield from protocol.exchange(session.pgconn, b";".join(session.unsent_settings))
-        else:
-            for step in session.unsent_settings:
-                yield from super()._exec_command(step)
-            yield from self._pipeline._sync_gen()
-        session.apply_with(session.loan_settings, are_sent=True)
-
-    def _before_raw_use(self, session: DriverSession, reader: str) -> None:
+    def _before_raw_use(self, session: DriverSession, module: str) -> None:
         """Apply the loan's `settings` before a borrower's module gets the `pgconn`, and can run SQL on it."""
-        if not (reader.startswith(("psycopg.", "syncpool.")) or self.lock.locked()):
+        if not (module.startswith(("psycopg.", "syncpool.")) or self.lock.locked()):
             with self.lock:
-                self.wait(self._send_settings(session))
-
-    def _begin_with_settings(self, session: DriverSession, begin: bytes) -> PQGen[PGresult | None]:
-        if self._pipeline is not None:
-            yield from super()._exec_command(begin)
-            return (yield from super()._exec_command(session.local_settings))
-        self._check_connection_ok()
-        return (yield from protocol.exchange(session.pgconn, begin + b";" + session.local_settings))[0]
-
-    def _commit_truly(self, session: DriverSession, commit: PQGen[PGresult | None]) -> PQGen[PGresult | None]:
-        """Commit, and raise where psycopg would return as if it had."""
-        if self._pipeline is not None and session.pgconn.transaction_status == INERROR:
-            yield from self._pipeline._sync_gen()  # libpq's status is only as recent as the last Sync
-        status = session.pgconn.transaction_status
-        if status == INTRANS and self._pipeline is None and not session.is_open():
-            raise outcome.lost(session.close_detail)
-        watch = None if status == INERROR else self._commit_watch
-        if status != INERROR:
-            session.activity.commit_began()
-        if watch is not None:
-            watch.commit_began()
-        try:
-            result = yield from commit
-        except psycopg.Error as error:
-            if watch is not None and outcome.is_verdict(error):
-                watch.commit_refused()
-            raise
-        if status == INERROR:  # the server answers ROLLBACK, with no error
-            session.statements.forget()
-            raise outcome.aborted()
-        return result
+                self.wait(transactions.send_settings(self, session))
 
 
 class Closer(psycopg.Connection[Any]):
@@ -385,17 +389,13 @@ def take_checkout(conn: PooledConnection) -> LoanRecord | None:
 
 def _close(conn: PooledConnection) -> None:
     if checkout := take_checkout(conn):
-        conn._was_closed, conn._fate = True, "closed"
-        if checkout.session.process.is_current_process() and not conn._pool.close_returns:
+        is_ours = checkout.session.process.is_current_process()
+        conn._was_closed, conn._fate = True, "lost" if is_ours and checkout.session.is_lost else "closed"
+        if is_ours and not conn._pool.close_returns:
             checkout.session.invalidate(CloseReason.CLOSED_BY_BORROWER)
         checkout.lender.release(conn, checkout, False)
     elif conn._pool is None and (session := conn._live_session()):  # in `check` or `reset`
         session.invalidate(CloseReason.CLOSED_BY_BORROWER)
-
-
-def _is_one_statement(gen: Any) -> bool:
-    """Return whether a wait is for a plain answer, which anyone can read to its end."""
-    return getattr(gen, "__name__", "") in _PLAIN_WAITS
 
 
 def _is_moot(gen: Any) -> bool:

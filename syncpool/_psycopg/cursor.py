@@ -1,108 +1,281 @@
-"""Runs the first statement of a transaction.
+"""The cursors of a lent connection. They show the pool each statement before anything is sent for it.
 
-BEGIN and the loan's `settings` travel with it, which saves their round trips. If a migration has made its
-prepared form stale, it is run again, since nothing has happened yet.
+BEGIN and the loan's `settings` travel with a transaction's first statement, which saves their round trips. If
+a migration has made its prepared form stale, it is run again, since nothing has happened yet.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
 import psycopg
+from psycopg import pq
 from psycopg._preparing import Prepare
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from .._runtime.deadlines import current_limit
-from . import deadline, libpq, protocol
-from .protocol import IDLE
+from .._sql.reader import NOTHING, Effects
+from . import deadline, libpq, protocol, transactions
+from .protocol import COMMAND_OK, FATAL_ERROR, IDLE
 from .session import DriverSession
+from .statements import is_stale
 
 _PREPARED, _UNPREPARED = Prepare.YES, Prepare.NO  # enum members are slow to look up
-_IS_QUERY = re.compile(rb"[\s(]*(?:select|insert|update|delete|with)\b", re.I).match
-_plain_execute = psycopg.Cursor._execute_gen
-_plain_executemany = psycopg.Cursor._executemany_gen_pipeline
+_QUERIES = ("select", "insert", "update", "delete", "with")
+_DATE_TYPES = [psycopg.postgres.types[name].oid for name in ("date", "timestamp", "timestamptz", "interval")]
 
 
 def pooled_cursor(factory: Any) -> Any:
     """Return a subclass of a `cursor_factory` that runs statements in this way, if one can be made."""
-    is_plain = isinstance(factory, type) and getattr(factory, "_execute_gen", None) is _plain_execute
+    is_plain = (
+        isinstance(factory, type) and getattr(factory, "_execute_gen", None) is psycopg.Cursor._execute_gen
+    )
     return _subclass(factory) if is_plain else factory
 
 
 @lru_cache(maxsize=256)  # OpenTelemetry makes a class for each connection
 def _subclass(base: Any) -> Any:
-    members = {"__slots__": (), "__module__": base.__module__, "_execute_gen": _execute_gen}
-    if base._executemany_gen_pipeline is _plain_executemany:
-        members["_executemany_gen_pipeline"] = _executemany_gen_pipeline
-    return type(base)(base.__name__, (base,), members)
+    def _convert_query(cursor: Any, query: Any, params: Any = None) -> Any:
+        converted = base._convert_query(cursor, query, params)
+        if (session := getattr(cursor._conn, "_session", None)) is not None:
+            session.statements.admit(converted)
+            if session.local and session.local.changes_dates:
+                # A loader reads the format when it is made, and the rows may be loaded after the commit.
+                for oid in _DATE_TYPES:
+                    for format in pq.Format:
+                        cursor._tx.get_loader(oid, format)
+        return converted
 
+    def _check_results(cursor: Any, results: list[PGresult]) -> None:
+        if len(results) > 1 and (session := getattr(cursor._conn, "_session", None)) is not None:
+            _drop_late_cancel(session, results)
+        base._check_results(cursor, results)
 
-def start_cursor(cursor: Any, query: Any) -> PQGen[None]:
-    """Make a cursor ready for a statement, and send nothing. Raises if the caller's deadline has passed."""
-    conn = cursor._conn
-    conn._is_start_deferred = True  # the connection's lock is held
-    try:
-        yield from cursor._start_query(query)
-    finally:
-        conn._is_start_deferred = False
-    if current_limit() and (limit := conn._passed_limit()):
-        yield from deadline.refuse_statement(conn, conn._session, limit)
+    def _stream_send_gen(cursor: Any, query: Any, params: Any = None, **options: Any) -> PQGen[None]:
+        # psycopg drops an error that follows a stream's last row, such as that of its commit.
+        send = base._stream_send_gen(cursor, query, params, **options)
+        return _start_rows(cursor, query, params, send, wraps_writes=True)
+
+    def _start_copy_gen(cursor: Any, statement: Any, params: Any = None) -> PQGen[None]:
+        # A COPY that commits by itself can meet a cancel after its commit, or while its rows are read.
+        send = base._start_copy_gen(cursor, statement, params)
+        return _start_rows(cursor, statement, params, send, wraps_writes=bool(current_limit()))
+
+    def _executemany_gen_pipeline(cursor: Any, query: Any, params_seq: Any, returning: bool) -> PQGen[None]:
+        return _in_time(
+            cursor, params_seq, lambda rows: base._executemany_gen_pipeline(cursor, query, rows, returning)
+        )
+
+    methods = _convert_query, _check_results, _stream_send_gen, _start_copy_gen, _executemany_gen_pipeline
+    members = {method.__name__: method for method in (*methods, _execute_gen)}
+    return type(base)(base.__name__, (base,), {**members, "__slots__": (), "__module__": base.__module__})
 
 
 def _execute_gen(
-    cursor: Any, query: Any, params: Any = None, *, prepare: bool | None = None, binary: bool | None = None
+    cursor: Any,
+    query: Any,
+    params: Any = None,
+    *,
+    prepare: bool | None = None,
+    binary: bool | None = None,
+    is_alone: bool = False,
+    resets: bool = False,
 ) -> PQGen[None]:
+    """Run a statement. One that `is_alone` is that of `query()`, and with `resets` the reset goes along."""
     conn = cursor._conn
     session: DriverSession | None = getattr(conn, "_session", None)
-    if session is None or conn._pipeline:
-        yield from _plain_execute(cursor, query, params, prepare=prepare, binary=binary)
+    if session is None:
+        yield from psycopg.Cursor._execute_gen(cursor, query, params, prepare=prepare, binary=binary)
         return
-    pgconn, statements = session.pgconn, session.statements
-    is_idle = pgconn.transaction_status == IDLE
-    if not is_idle and current_limit() and deadline.unwinds(query):
-        conn._is_start_deferred = True
-        try:
-            yield from _plain_execute(cursor, query, params, prepare=False, binary=binary)
-        finally:
-            conn._is_start_deferred = False
-        return
-
-    # Empty unless this statement is the first of a transaction that is open, or is about to be.
-    begin = b""
-    if is_idle:
-        begin = b"" if conn._autocommit else conn._begin_statement or conn._get_tx_start_command()
-    elif conn._last_begin and pgconn.error_message == conn._last_begin[1] != b"":
-        begin = conn._last_begin[0]
+    pgconn, statements, pipeline = session.pgconn, session.statements, conn._pipeline
+    is_idle = is_first = pgconn.transaction_status == IDLE and not pipeline
+    if not (is_idle or pipeline) and conn._last_begin:
+        is_first = pgconn.error_message == conn._last_begin[1] != b""
+    converted = yield from _convert(cursor, session, query, params)
+    effects = statements.last
+    if effects.controls:  # preparing takes a round trip of its own, which a deadline would have to refuse
+        prepare = False
+    begin = transactions.begin_command(conn, session, effects) if is_idle else b""
     try:
-        if not (is_idle and (begin or session.unsent_settings)):
-            yield from _plain_execute(cursor, query, params, prepare=prepare, binary=binary)
-            return
-        yield from start_cursor(cursor, query)
-        converted = cursor._convert_query(query, params)
-        prepared, name = cursor._get_prepared(converted, prepare)
-        if prepared is _PREPARED or (prepared is _UNPREPARED and _is_one_statement(cursor, converted)):
-            yield from _begin_and_run(cursor, session, begin, converted, prepared, name, binary)
+        if is_idle and (is_alone or _can_travel(cursor, session, converted, effects, begin)):
+            yield from _in_one_trip(cursor, session, converted, begin, prepare, binary, is_alone, resets)
         else:
-            yield from conn._start_query()
+            yield from transactions.start_statement(conn, session, effects)
             yield from cursor._maybe_prepare_gen(converted, prepare=prepare, binary=binary)
-        if statements._to_flush:
-            yield from statements.maintain_gen(conn)
-        return
     except psycopg.Error as error:
-        if not ((is_idle or begin) and statements.note_if_stale(error)):
+        if not (is_first and statements.note_if_stale(error)):
             raise
-    if begin:  # in one message, so that a transaction pooler keeps the session on its server
-        yield from protocol.exchange(pgconn, b"ROLLBACK;" + begin + b";" + session.local_settings)
-    yield from _plain_execute(cursor, query, params, prepare=False, binary=binary)
+        if pgconn.transaction_status != IDLE:  # in one message, so that a pooler keeps it on this server
+            begin = begin or conn._last_begin[0]
+            yield from transactions.send(conn, session, (b"ROLLBACK", *session.opening(begin)))
+        yield from transactions.start_statement(conn, session, effects)
+        yield from cursor._maybe_prepare_gen(converted, prepare=False, binary=binary)
+    if pipeline:
+        yield from pipeline._communicate_gen()
+    if statements._to_flush and not is_alone:
+        yield from statements.maintain_gen(conn)
 
 
-def _executemany_gen_pipeline(
-    cursor: Any, query: Any, params_seq: Iterable[Any], returning: bool
+def run_alone(cursor: Any, query: Any, params: Any, *, resets: bool = False, **options: Any) -> PQGen[None]:
+    """Run one statement by itself, in one round trip. With `resets`, the session's reset goes along."""
+    return _execute_gen(cursor, query, params, is_alone=True, resets=resets, **options)
+
+
+def _convert(cursor: Any, session: DriverSession, query: Any, params: Any) -> PQGen[Any]:
+    """Make a cursor ready for a statement, and return that as it will be sent. As a rule this does no I/O."""
+    conn = cursor._conn
+    yield from _deferring_start(conn, cursor._start_query(query))
+    if session.local and session.local.changes_dates:  # psycopg must hear of them first
+        if not conn._autocommit:
+            yield from transactions.start_statement(conn, session, NOTHING)
+        else:  # whether to wrap it depends on its text
+            cursor._convert_query(query, params)
+            yield from transactions.start_statement(conn, session, session.statements.last)
+            yield from _deferring_start(conn, cursor._start_query(query))
+    try:
+        return cursor._convert_query(query, params)
+    except Exception:
+        # psycopg would have begun the transaction by now, so a transaction() block that follows is inside it.
+        if not conn._autocommit and session.pgconn.transaction_status == IDLE:
+            yield from transactions.start_statement(conn, session, NOTHING)
+        raise
+
+
+def _deferring_start(conn: Any, gen: PQGen[None]) -> PQGen[None]:
+    """Run a step of psycopg's, without the BEGIN that it would send."""
+    conn._is_start_deferred = True  # the connection's lock is held
+    try:
+        yield from gen
+    finally:
+        conn._is_start_deferred = False
+
+
+def _can_travel(cursor: Any, session: DriverSession, query: Any, effects: Effects, begin: bytes) -> bool:
+    """Return whether a statement can share a pipeline with what must go ahead of it, and gains by that."""
+    if not (begin or session.unsent_settings) or effects.count != 1 or effects.controls:
+        return False
+    if effects.command == "copy" or (b"$" in query.query and not query.params):
+        return False
+    # Some proxies deal badly with pipelines, so other SQL with no parameters is left to the simple protocol.
+    is_client_query = isinstance(cursor, psycopg.ClientCursor) and effects.command in _QUERIES
+    return bool(query.params or is_client_query or session.is_shared)
+
+
+def _in_one_trip(
+    cursor: Any,
+    session: DriverSession,
+    query: Any,
+    begin: bytes,
+    prepare: bool | None,
+    binary: bool | None,
+    is_alone: bool,
+    resets: bool,
 ) -> PQGen[None]:
+    """Send the settings, BEGIN and the statement under one Sync, so that a failure skips what follows it."""
+    conn, pgconn, statements = cursor._conn, session.pgconn, session.statements
+    effects = statements.last
+    # These are the cases in which something has to be decided between the BEGIN and the statement.
+    if (
+        session.fence_reason
+        or pgconn.transaction_status != IDLE
+        or (current_limit() and conn._passed_limit())
+    ):
+        yield from transactions.start_statement(conn, session, effects)
+        begin, resets = b"", False
+    before = [*session.unsent_settings, *(session.opening(begin) if begin else ())]
+    before += statements.take_preamble(effects)
+    after = session.closing(b"COMMIT") if begin and conn._autocommit else ()
+    if after:
+        session.activity.wrap_began()
+    elif begin:
+        session.activity.transaction_began()
+    prepared, name = cursor._get_prepared(query, prepare)
+    # Statements that await DEALLOCATE are left to the ordinary reset, which sends that too.
+    resets = resets and not statements.needs_cleanup()
+
+    results: list[PGresult] = []
+    refusal = None
+    pgconn.enter_pipeline_mode()
+    for step in before:
+        pgconn.send_query_params(step, None)
+    try:
+        if prepared is _UNPREPARED:
+            cursor._execute_send(query, force_extended=True, binary=binary)
+        else:
+            if prepared is not _PREPARED:
+                cursor._send_prepare(name, query)
+            cursor._send_query_prepared(name, query, binary=binary)
+    except psycopg.OperationalError as error:  # libpq can refuse a statement, as for too many parameters
+        refusal, after, resets = error, (), False
+    for step in after:
+        pgconn.send_query_params(step, None)
+    # The statement has a Sync of its own. Under a shared one, a failing reset would roll it back.
+    libpq.sync(pgconn)
+    if resets:
+        for step in session.take_reset_steps():
+            pgconn.send_query_params(step, None)
+        libpq.sync(pgconn)
+
+    yield from protocol.pipeline_answers(pgconn, results)
+    if session.unsent_settings:
+        session.settings_answered(results)
+    own = len(before) + (prepared is not _PREPARED and prepared is not _UNPREPARED)
+    if after and len(results) > own + 1 and results[own + 1].status == COMMAND_OK:
+        session.activity.wrap_ended()
+        del results[own + 1 :]  # it is committed, whatever follows
+    # An error may follow the rows: a deferred constraint is checked at the Sync.
+    failure = protocol.first_error(pgconn, results) or refusal
+    if resets and failure and name and is_stale(failure):  # it will be run again
+        yield from protocol.pipeline_answers(pgconn, [])
+        session.apply_with(session.loan_settings)  # the reset has undone them
+        resets = False
+    if resets:
+        session.pipeline_left_pending()
+    else:
+        pgconn.exit_pipeline_mode()
+        protocol.deliver_notifications(pgconn)
+    if failure:
+        if own > len(before):
+            statements.prepared_in_vain()
+        try:
+            raise failure
+        finally:
+            del failure, refusal  # its traceback holds this frame
+    results = results[own : own + 1]
+    if is_alone and results[0].command_status in (b"BEGIN", b"START TRANSACTION"):
+        raise psycopg.ProgrammingError("query() commits by itself: for a transaction, use connection()")
+    statements.validate(statements.maybe_add_to_cache(query, prepared, name), prepared, name, results)
+    cursor._set_results(results)
+
+
+def _drop_late_cancel(session: DriverSession, results: list[PGresult]) -> None:
+    """Drop a cancel's error that came after the commit, as it can when the server logs a slow statement."""
+    error = results[-1]
+    if (
+        error.status == FATAL_ERROR
+        and error.error_field(pq.DiagnosticField.SQLSTATE) == b"57014"
+        and len(results) == session.statements.last.count + 1
+        and session.pgconn.transaction_status == IDLE
+    ):
+        results.pop()
+
+
+def _start_rows(cursor: Any, query: Any, params: Any, send: PQGen[None], wraps_writes: bool) -> PQGen[None]:
+    """Begin a stream() or a COPY, which psycopg's `send` then sends."""
+    conn = cursor._conn
+    if (session := getattr(conn, "_session", None)) is None or conn._pipeline:
+        yield from send
+        return
+    yield from _convert(cursor, session, query, params)
+    effects = session.statements.last
+    yield from transactions.start_statement(conn, session, effects, must_wrap=wraps_writes and effects.writes)
+    yield from _deferring_start(conn, send)
+
+
+def _in_time(cursor: Any, params_seq: Iterable[Any], run: Callable[[Any], PQGen[None]]) -> PQGen[None]:
     """Run `executemany`, and stop it at the deadline. A cancel would fall between its short statements."""
     conn, limit = cursor._conn, None
 
@@ -114,58 +287,6 @@ def _executemany_gen_pipeline(
             yield params
         limit = conn._passed_limit()
 
-    is_limited = current_limit() and getattr(conn, "_session", None)
-    yield from _plain_executemany(cursor, query, in_time() if is_limited else params_seq, returning)
+    yield from run(in_time() if current_limit() and getattr(conn, "_session", None) else params_seq)
     if limit:
         yield from deadline.refuse_statement(conn, conn._session, limit, "executemany() was stopped")
-
-
-def _is_one_statement(cursor: Any, query: Any) -> bool:
-    """Return whether the statement can go by the extended protocol, which a pipeline needs.
-
-    SQL with no parameters may hold several statements. A client-side cursor, such as Django's, never sends
-    any, and never prepares, so there the text decides.
-    """
-    if not isinstance(cursor, psycopg.ClientCursor):
-        return bool(query.params)
-    sql = query.query
-    return bool(_IS_QUERY(sql)) and b";" not in sql and b"$" not in sql
-
-
-def _begin_and_run(
-    cursor: Any,
-    session: DriverSession,
-    begin: bytes,
-    query: Any,
-    prepared: Prepare,
-    name: bytes,
-    binary: bool | None,
-) -> PQGen[None]:
-    """Send the settings, BEGIN and the statement under one Sync, so that a failure skips what follows it."""
-    pgconn, statements = session.pgconn, session.statements
-    pgconn.enter_pipeline_mode()
-    for step in session.unsent_settings:
-        pgconn.send_query_params(step, None)
-    if begin:
-        session.activity.transaction_began()
-        pgconn.send_query_params(begin, None)
-        if session.local_settings:
-            pgconn.send_query_params(session.local_settings, None)
-    results: list[PGresult] = []
-    try:
-        if prepared is _PREPARED:
-            cursor._send_query_prepared(name, query, binary=binary)
-        else:
-            cursor._execute_send(query, force_extended=True, binary=binary)
-        key = statements.maybe_add_to_cache(query, prepared, name)
-    finally:  # libpq can refuse a statement, such as one with too many parameters
-        libpq.sync(pgconn)
-        yield from protocol.pipeline_answers(pgconn, results)
-        pgconn.exit_pipeline_mode()
-        if session.unsent_settings:
-            session.settings_answered(results)
-    protocol.deliver_notifications(pgconn)
-    last = results[-1:]
-    statements.validate(key, prepared, name, last)
-    protocol.raise_first_error(pgconn, results)
-    cursor._set_results(last)

@@ -1,25 +1,27 @@
 """Holds a borrower's statements to its `syncpool.deadline`.
 
-After the deadline nothing new is sent, except to roll back. A statement that is running is cancelled, and
-its answer is still read: so the caller hears what really happened, and the connection stays usable.
+After the deadline nothing new is sent, except to roll back or to finish a two-phase commit. A statement that
+is running is cancelled, and its answer is still read, so the caller hears what really happened. The
+connection is used again only once no cancel can still be on its way to it.
 """
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 import psycopg
 from psycopg import generators
 from psycopg.abc import PQGen
-from psycopg.pq.abc import PGresult
+from psycopg.pq.abc import PGconn, PGresult
 
 from .._runtime.clock import Clock
 from .._runtime.deadlines import Limit, current_limit
 from ..errors import CommitOutcomeUnknown, DeadlineExceeded
 from ..events import CloseReason
-from .protocol import ACTIVE, IDLE, INTRANS, NoAnswer, answers, exchange, first_row, raise_first_error, until
+from . import outcome
+from .protocol import ACTIVE, IDLE, INTRANS, NoAnswer, answers, ask, raise_first_error, until
 from .session import DriverSession
 
 _Value = TypeVar("_Value")
@@ -27,17 +29,18 @@ _Value = TypeVar("_Value")
 #: How long after the deadline the server has to answer. Then the loan is cut.
 GRACE = 1.0
 CUT_DETAIL = f"the server had not answered {GRACE:g} s after the deadline"
+_STRAY_DETAIL = "a deadline's cancel may still be on its way to it"
 #: A server ignores a cancel that comes between two statements, so it is repeated after this long at first.
 _FIRST_PAUSE = 0.04
+#: How long a proxy gets to hang up on a cancel that has had its effect. Pgpool-II takes seconds.
+_PROXY_WAIT = 0.1
 #: Fails, as a cancelled statement would have, so that the work before it can't be committed.
 _ABORT = b"select 'syncpool: the deadline has passed'::int"
-#: The server warns of a cancelled wait for a standby. This asks whether that warning could have been missed.
-_HIDES_WARNING = (
-    b"select pg_catalog.current_setting('client_min_messages') = 'error' "
-    b"and pg_catalog.current_setting('synchronous_standby_names') <> ''"
-)
+#: The server warns of a cancelled wait for a standby, but `client_min_messages` can hide that.
+_HAS_STANDBY = b"select pg_catalog.current_setting('synchronous_standby_names') <> ''"
 _ROW_READS = ("_stream_fetchone_gen", "_read_gen", "_read_row_gen")
-_UNWINDS = re.compile(r"\s*(?:rollback|release)\b[^;]*\Z", re.I).match
+#: The waits that end with a Sync, when they are in a pipeline.
+_SYNCS = ("_sync_gen", "_enter_gen", "_exit_gen", "_commit_gen", "_rollback_gen", "_tpc_prepare_gen")
 
 
 def passed_limit() -> Limit | None:
@@ -58,9 +61,11 @@ def exceeded(session: DriverSession, limit: Limit, consequence: str) -> Deadline
     return DeadlineExceeded(message)
 
 
-def unwinds(query: object) -> bool:
-    """Return whether this is how Django or SQLAlchemy leaves a savepoint, which is allowed at any time."""
-    return isinstance(query, str) and bool(_UNWINDS(query))
+def has_ended(conn: Any, pgconn: PGconn, wait: str) -> bool:
+    """Return whether the wait of this name, which is over, has left no transaction open."""
+    if conn._pipeline is None:  # a pipeline that is not the borrower's holds the reset of a query()
+        return pgconn.transaction_status == IDLE or bool(pgconn.pipeline_status)
+    return wait in _SYNCS and pgconn.transaction_status == IDLE and not conn._pipeline.result_queue
 
 
 def refuse_statement(
@@ -75,7 +80,7 @@ def refuse_commit(conn: Any, session: DriverSession, limit: Limit) -> PQGen[NoRe
     """Roll back in place of a commit, and raise."""
     if conn._pipeline:
         yield from _abort(conn, session)
-    if session.pgconn.transaction_status == IDLE:  # as for COMMIT PREPARED
+    if session.pgconn.transaction_status == IDLE:
         raise exceeded(session, limit, "nothing was committed")
     session.statements.forget()
     yield from conn._exec_command(b"ROLLBACK")
@@ -101,48 +106,126 @@ def bounded(conn: Any, gen: PQGen[_Value], session: DriverSession, limit: Limit)
             if pgconn.transaction_status != ACTIVE:
                 raise exceeded(session, limit, "the COPY was cancelled")
             gen = generators.copy_end(pgconn, b"the deadline has passed")  # type: ignore[assignment]
-        elif name in _ROW_READS and (conn._num_transactions or not conn._autocommit):
-            gen = _stop_reading(conn, session, limit, is_copy=name != "_stream_fetchone_gen")
-    cancelled_at = session.activity.next_cancel_at
+        elif name in _ROW_READS and pgconn.transaction_status == ACTIVE:
+            gen = _stop_reading(conn, session, limit, name)
+    cancels = _Cancels(session, limit)
     try:
-        value = yield from _cancelling(gen, session, limit)
-    except psycopg.errors.QueryCanceled as error:
-        if isinstance(error, DeadlineExceeded) or Clock.now() < limit.expires_at:
-            raise
-        if pgconn.transaction_status == ACTIVE and not pgconn.pipeline_status:
+        value = yield from cancels.run(gen)
+        if cancels.sent and name in _ROW_READS and pgconn.transaction_status == ACTIVE:
+            yield from cancels.run(_stop_reading(conn, session, limit, name))
+    except Exception as error:
+        is_cancel = isinstance(error, psycopg.errors.QueryCanceled) and not isinstance(
+            error, DeadlineExceeded
+        )
+        is_cancel = is_cancel and Clock.now() >= limit.expires_at
+        if is_cancel and pgconn.transaction_status == ACTIVE and not pgconn.pipeline_status:
             # stream() stops reading at the error, and would then send a cancel of its own.
-            yield from _cancelling(answers(pgconn, []), session, limit)
-        raise exceeded(session, limit, "the statement was cancelled") from error
-    if session.activity.next_cancel_at != cancelled_at:  # it succeeded in spite of a cancel
-        yield from _cancelling(_check_replicated(session, limit), session, limit)
+            yield from cancels.run(answers(pgconn, []))
+        may_have_committed = cancels.sent and _may_have_committed(session)
+        if session.is_lost:
+            raise
+        if not cancels.settle(spent=is_cancel and "user request" in str(error)):
+            _cut(session)
+        if may_have_committed:
+            raise _unknown(
+                session, limit, "was cancelled, and may have committed some or all of its work"
+            ) from error
+        if is_cancel:
+            raise exceeded(session, limit, "the statement was cancelled") from error
+        raise
+    if cancels.sent:
+        yield from _after_vain_cancel(conn, session, cancels, name)
     return value
 
 
-def _cancelling(gen: PQGen[_Value], session: DriverSession, limit: Limit) -> PQGen[_Value]:
-    """Run an exchange. Cancel its statement at the deadline, and cut the session if no answer follows."""
-    pgconn, activity = session.pgconn, session.activity
-    cut_at, pause = cut_time(limit), _FIRST_PAUSE
-    # Anything but a clean-up that such an exchange may send is refused.
-    is_clean_up = Clock.now() >= limit.expires_at and pgconn.transaction_status != ACTIVE
-    try:
-        wanted = next(gen)
-        while True:
-            wanted = gen.send((yield wanted))
-            if (now := Clock.now()) < limit.expires_at:
-                continue
-            # In a pipeline, the statements ahead of a commit may still be running.
-            is_spared = is_clean_up or (activity.is_committing and not pgconn.pipeline_status)
-            if now >= cut_at:
-                activity.deadline_struck(CUT_DETAIL)
-                session.cut(CloseReason.CUT, CUT_DETAIL)  # so the next read fails
-                cut_at = now + GRACE
-            elif now >= activity.next_cancel_at and not is_spared:
-                session.cancel_statement(cut_at)
-                activity.cancel_sent(next_at=Clock.now() + pause)
-                pause *= 2
-    except StopIteration as stop:
-        value: _Value = stop.value
-        return value
+class _Cancels:
+    """Runs the parts of one exchange. It cancels them at the deadline, and cuts them if no answer follows."""
+
+    def __init__(self, session: DriverSession, limit: Limit) -> None:
+        self._session = session
+        self.limit = limit
+        self._cancel_at, self._cut_at = 0.0, cut_time(limit)
+        #: For each cancel, what `start_cancel` has returned.
+        self.sent: list[Callable[[float], bool]] = []
+
+    def run(self, gen: PQGen[_Value]) -> PQGen[_Value]:
+        session, limit = self._session, self.limit
+        activity = session.activity
+        # Anything but a clean-up that such an exchange may send is refused.
+        is_clean_up = Clock.now() >= limit.expires_at and session.pgconn.transaction_status != ACTIVE
+        try:
+            wanted = next(gen)
+            while True:
+                wanted = gen.send((yield wanted))
+                if (now := Clock.now()) < limit.expires_at or activity.is_two_phase:
+                    continue
+                if now >= self._cut_at:
+                    activity.deadline_struck(CUT_DETAIL)
+                    session.cut(CloseReason.CUT, CUT_DETAIL)  # so the next read fails
+                    self._cut_at = now + GRACE
+                elif now >= self._cancel_at and not (is_clean_up or activity.is_committing):
+                    # Behind a proxy, a second cancel costs the connection, so the first is given longer.
+                    pause = _FIRST_PAUSE * 2 ** len(self.sent) if session.is_direct else GRACE / 2
+                    self._cancel_at = now + pause
+                    self.sent.append(session.start_cancel())
+        except StopIteration as stop:
+            value: _Value = stop.value
+            return value
+
+    def settle(self, *, spent: bool) -> bool:
+        """Return whether no cancel can still arrive. With `spent`, one has made a statement fail.
+
+        PostgreSQL hangs up on a cancel once it has signalled the backend, which ignores a signal that finds
+        it idle. A proxy may hang up first and pass the cancel on later, so there only its effect is proof.
+        """
+        is_settled = len(self.sent) <= spent
+        if self._session.is_direct:
+            return all([has_hung_up(self._cut_at) for has_hung_up in self.sent]) or is_settled
+        if self.sent and is_settled:  # the server signals twice, and the second signal may be a moment late
+            self.sent[0](Clock.now() + _PROXY_WAIT)
+        return is_settled
+
+
+def _may_have_committed(session: DriverSession) -> bool:
+    """Return whether the statement that has just failed may have committed something first."""
+    statements, activity = session.statements, session.activity
+    if statements.last.commits:
+        return statements.last.count > 1 and statements.is_write_pending
+    return statements.may_commit_unseen and not (activity.in_transaction or activity.is_wrapped)
+
+
+def _after_vain_cancel(conn: Any, session: DriverSession, cancels: _Cancels, wait: str) -> PQGen[None]:
+    """Deal with an exchange that has succeeded in spite of a cancel."""
+    pgconn, statements = session.pgconn, session.statements
+    is_settled, is_over = cancels.settle(spent=False), has_ended(conn, pgconn, wait)
+    is_doubtful = False
+    # The server takes a commit for a success even if the cancel has ended its wait for a standby.
+    if statements.is_write_pending and (is_over or statements.last.commits):
+        try:
+            is_doubtful = yield from cancels.run(ask(pgconn, _HAS_STANDBY))
+        except psycopg.Error:
+            is_doubtful = True
+    if not is_settled:
+        _cut(session)
+    if is_doubtful:
+        session.activity.take_unreplicated()
+        session.activity.deadline_struck("the deadline ended a commit's wait for a synchronous standby")
+        raise outcome.unreplicated()
+    if not (is_settled or is_over):
+        if conn._pipeline and conn._autocommit and not session.activity.in_transaction:
+            raise _unknown(session, cancels.limit, "was cut in a pipeline, and may have been committed")
+        raise exceeded(session, cancels.limit, f"the loan was cut: {_STRAY_DETAIL}")
+
+
+def _cut(session: DriverSession) -> None:
+    session.activity.note_status(session.pgconn.transaction_status)  # while libpq still knows it
+    session.hang_up(CloseReason.CUT, _STRAY_DETAIL)
+
+
+def _unknown(session: DriverSession, limit: Limit, what: str) -> CommitOutcomeUnknown:
+    message = f"the deadline of {limit.seconds:g} s has passed, so the statement {what}"
+    session.activity.deadline_struck(message)
+    return CommitOutcomeUnknown(f"{message}. Look in the database before you repeat it.")
 
 
 def _abort(conn: Any, session: DriverSession) -> PQGen[None]:
@@ -154,29 +237,14 @@ def _abort(conn: Any, session: DriverSession) -> PQGen[None]:
                 yield from conn._pipeline._sync_gen()
 
 
-def _stop_reading(conn: Any, session: DriverSession, limit: Limit, is_copy: bool) -> PQGen[NoReturn]:
+def _stop_reading(conn: Any, session: DriverSession, limit: Limit, wait: str) -> PQGen[NoReturn]:
     """Drop the rows that a stream() or a COPY has yet to read, abort the transaction, and raise."""
     pgconn, results = session.pgconn, list[PGresult]()
-    while is_copy and pgconn.transaction_status == ACTIVE:
+    while wait != "_stream_fetchone_gen" and pgconn.transaction_status == ACTIVE:
         yield from generators.copy_from(pgconn)
     yield from answers(pgconn, results)
     raise_first_error(pgconn, results)
+    if pgconn.transaction_status == IDLE and session.statements.is_write_pending:
+        raise _unknown(session, limit, "lost its remaining rows, though whatever it wrote was committed")
     yield from _abort(conn, session)
     raise exceeded(session, limit, "the remaining rows were dropped")
-
-
-def _check_replicated(session: DriverSession, limit: Limit) -> PQGen[None]:
-    """Raise if a cancel may have ended a commit's wait for a standby, which the server takes for success."""
-    pgconn = session.pgconn
-    is_doubtful = session.activity.take_unreplicated()
-    if not is_doubtful and pgconn.transaction_status == IDLE and not pgconn.pipeline_status:
-        try:
-            is_doubtful = first_row((yield from exchange(pgconn, _HIDES_WARNING))[0]) == ["t"]
-        except psycopg.Error:
-            is_doubtful = True
-    if is_doubtful:
-        session.activity.deadline_struck("the deadline ended a commit's wait for a synchronous standby")
-        raise CommitOutcomeUnknown(
-            f"the deadline of {limit.seconds:g} s passed as the statement committed, perhaps before a "
-            "synchronous standby had it. It is committed on the primary, and a failover may still lose it."
-        )

@@ -85,4 +85,4 @@ def is_in_block(conn: PooledConnection) -> bool:
 def detach_statements(conn: PooledConnection, session: DriverSession) -> None:
     """Put the session's prepared statements out of the connection object's reach."""
     conn._prepared = NO_STATEMENTS
-    session.statements.loan_ended()
+    session.statements.detach()

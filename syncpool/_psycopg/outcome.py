@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import re
-
 import psycopg
+from psycopg.abc import PQGen
+from psycopg.pq.abc import PGconn
 
+from .._sql.reader import NOTHING, Effects
 from ..errors import CommitOutcomeUnknown, one_line
-from .protocol import IDLE
+from .protocol import IDLE, ask
 
-COMMENTS = re.compile(rb"--[^\n]*|/\*(?:[^*]|\*(?!/))*(?:\*/|\Z)")
-_COMMIT = re.compile(rb"(?:\A|;)\s*(?:commit|end|prepare\s+transaction)\b", re.I)
-_INERT = re.compile(
-    COMMENTS.pattern + rb"""|'[^']*'?|"[^"]*"?|(?<![\w$])(\$(?:[^\W\d]\w*)?\$).*?(?:\1|\Z)""", re.S
-)
+
+class Fenced(psycopg.OperationalError):
+    """A write was rolled back, because another server has become the primary."""
 
 
 class CommitWatch:
@@ -23,9 +22,9 @@ class CommitWatch:
         self.may_have_committed = False
         self._before_commit = False
 
-    def wait_ended(self, last_sql: bytes, status: int, autocommit: bool) -> None:
+    def wait_ended(self, last: Effects, status: int, autocommit: bool) -> None:
         """Record an exchange, which has left the transaction in `status`."""
-        if autocommit or (last_sql and (status == IDLE or may_commit(last_sql))):
+        if autocommit or (last is not NOTHING and (status == IDLE or last.commits)):
             self.may_have_committed = True
 
     def commit_began(self) -> None:
@@ -35,11 +34,15 @@ class CommitWatch:
         self.may_have_committed = self._before_commit
 
 
-def may_commit(sql: bytes) -> bool:
-    """Return whether SQL sent inside a transaction might commit it. Errs towards yes."""
-    if sql.isascii() and b"\\" not in sql and sql.count(b"/*") < 2:  # so quotes and comments are as they seem
-        return bool(_COMMIT.search(_INERT.sub(b" ", sql)))
-    return bool(_COMMIT.search(sql) or _COMMIT.search(COMMENTS.sub(b" ", sql)))
+def has_written(pgconn: PGconn) -> PQGen[bool]:
+    """Ask the server whether the open transaction has written anything."""
+    return ask(pgconn, b"select pg_catalog.pg_current_xact_id_if_assigned() is not null")
+
+
+def is_goodbye(error: psycopg.Error) -> bool:
+    """Return whether the server, or a pooler that has lost it, hangs up after this error."""
+    severity = error.diag.severity_nonlocalized
+    return severity in ("FATAL", "PANIC") or (severity is None and (error.sqlstate or "").startswith("08"))
 
 
 def is_verdict(error: psycopg.Error) -> bool:
@@ -60,6 +63,27 @@ def unknown(cause: psycopg.Error) -> CommitOutcomeUnknown:
     )
     error.__cause__ = cause
     return error
+
+
+def unreplicated() -> CommitOutcomeUnknown:
+    """Return the error for a commit whose wait for a synchronous standby may have been cancelled."""
+    return CommitOutcomeUnknown(
+        "a cancel came as the work was being committed, perhaps before a synchronous standby had it. It is "
+        "committed on the primary, and a failover may still lose it."
+    )
+
+
+def fenced(why: str) -> Fenced:
+    """Return the error for a write that is refused because its server is no longer the primary."""
+    return Fenced(f"nothing was committed: {why}, and a write on the old one would be lost. Borrow again.")
+
+
+def on_old_primary(why: str) -> CommitOutcomeUnknown:
+    """Return the error for a commit that was in flight when its server stopped being the primary."""
+    return CommitOutcomeUnknown(
+        f"{why} while a commit was in flight on the old one, so the work may or may not have survived. "
+        "Look in the database before you repeat it."
+    )
 
 
 def aborted() -> psycopg.Error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -175,6 +175,29 @@ def exchange(pgconn: PGconn, sql: bytes) -> PQGen[list[PGresult]]:
     yield from answers(pgconn, results)
     raise_first_error(pgconn, results)
     return results
+
+
+def pipelined(pgconn: PGconn, steps: Sequence[bytes]) -> PQGen[list[PGresult]]:
+    """Like `exchange`, for single statements. It also works in a pipeline that has nothing outstanding."""
+    results: list[PGresult] = []
+    if not (was_in_pipeline := pgconn.pipeline_status):
+        pgconn.enter_pipeline_mode()
+    for step in steps:
+        pgconn.send_query_params(step, None)
+    pgconn.pipeline_sync()
+    yield from pipeline_answers(pgconn, results)
+    if not was_in_pipeline:
+        pgconn.exit_pipeline_mode()
+    raise_first_error(pgconn, results)
+    return results
+
+
+def ask(pgconn: PGconn, question: bytes) -> PQGen[bool]:
+    """Return the answer to a SELECT of one boolean, in a pipeline or outside one."""
+    results = (
+        yield from pipelined(pgconn, [question]) if pgconn.pipeline_status else exchange(pgconn, question)
+    )
+    return results[0].get_value(0, 0) == b"t"
 
 
 def execute(pgconn: PGconn, sql: bytes, deadline: float) -> PGresult:

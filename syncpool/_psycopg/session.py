@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -17,9 +18,13 @@ from ..errors import one_line
 from ..events import CloseReason
 from . import protocol, template, tracers
 from .activity import Activity
+from .local_settings import LocalSettings
 from .shared_statements import SharedStatements
-from .statements import Statements
+from .statements import DISCARD_PLANS, Statements
 from .writes import WriteAccess
+
+#: libpq reads what has come before it meets the end of a socket, and at least 8 kB at a time.
+_MOST_READS = 4096
 
 
 class Lender(Protocol):
@@ -73,9 +78,10 @@ class DriverSession(ABC):
         "fence_reason",
         "invalid_reason",
         "is_direct",
+        "is_shared",
         "is_used",
         "loan_settings",
-        "local_settings",
+        "local",
         "pgconn",
         "process",
         "statements",
@@ -108,30 +114,40 @@ class DriverSession(ABC):
         self.fence_reason = ""
         #: No proxy stands between the session and its server.
         self.is_direct = False
+        #: A transaction pooler shares the server's session with other clients.
+        self.is_shared = False
 
         #: A weak reference to the connection object that is lent.
         self.borrower: Callable[[], psycopg.Connection[Any] | None] | None = None
         #: The borrower has reached the session, so there may be something to clean up.
         self.is_used = False
-        #: Behind a transaction pooler: the SQL that follows each BEGIN.
-        self.local_settings = b""
+        #: Behind a transaction pooler: the settings of the pool and the loan, if there are any.
+        self.local: LocalSettings | None = None
         #: The statements that apply the loan's `settings` to the session.
         self.loan_settings: tuple[bytes, ...] = ()
         #: The same, until they have run. Nothing may run before them.
         self.unsent_settings: tuple[bytes, ...] = ()
 
     @abstractmethod
-    def cancel_statement(self, deadline: float) -> None:
-        """Cancel the running statement, and wait until the request can't hit a later one."""
+    def start_cancel(self) -> Callable[[float], bool]:
+        """Send a cancel. Return a function that says whether its recipient hangs up by a given time."""
+
+    @abstractmethod
+    def take_reset_steps(self) -> Sequence[bytes]:
+        """Return the whole reset as single statements. The caller must send them."""
+
+    @abstractmethod
+    def pipeline_left_pending(self) -> None:
+        """Record that a pipeline has been sent up to its Sync, and that nobody will wait for its answer."""
 
     @abstractmethod
     def cut(self, reason: CloseReason, why: str) -> object:
         """End a session that may be in use."""
 
     def share_statements(self, pool_settings: Mapping[str, str]) -> None:
-        """Prepare statements in the way that is safe behind a transaction pooler."""
-        shared = SharedStatements(self.statements, pool_settings, partial(_borrower, weakref.ref(self)))
-        self.statements = self.conn._prepared = shared
+        """Deal with statements in the way that is safe behind a transaction pooler."""
+        self.statements = self.conn._prepared = SharedStatements(self.statements, pool_settings)
+        self.is_shared = True
 
     def freeze(self, pooled_cursor: Callable[[Any], Any]) -> None:
         """Make the connection, as it is now, the pattern for the objects that are lent."""
@@ -176,9 +192,26 @@ class DriverSession(ABC):
         """Record that nothing of the loan is left to clean up."""
         self.is_used = False
 
-    def follow_begin_with(self, sql: bytes) -> None:
-        """Have `sql` sent at the start of each transaction."""
-        self.local_settings = sql
+    def begin_with(self, local: LocalSettings | None) -> None:
+        """Have each transaction set these."""
+        self.local = local
+
+    def opening(self, begin: bytes) -> tuple[bytes, ...]:
+        """Return the statements that begin a transaction, in place of psycopg's `begin`."""
+        if self.local is None:
+            return (begin,)
+        # DISCARD takes a snapshot, so it has a transaction of its own.
+        discard = (b"begin", DISCARD_PLANS, b"commit") if self._has_own_plans() else ()
+        return *discard, *self.local.opening(begin)
+
+    def closing(self, end: bytes) -> tuple[bytes, ...]:
+        """Return the statements that end a transaction with `end`. They must go in one message."""
+        return (end, DISCARD_PLANS) if self.is_shared and self._has_own_plans() else (end,)
+
+    def _has_own_plans(self) -> bool:
+        """Return whether this loan and a pooler's other clients must not use one another's cached plans."""
+        self.statements.notice_new_dates()
+        return self.statements.has_own_plans or bool(self.local and self.local.changes_dates)
 
     def apply_with(self, loan_settings: tuple[bytes, ...], *, are_sent: bool = False) -> None:
         """Take the statements that apply the loan's `settings`, to be sent ahead of the borrower's first."""
@@ -220,6 +253,13 @@ class DriverSession(ABC):
             self.pgconn.get_result()
         return not self.close_detail
 
+    def hang_up(self, reason: CloseReason, why: str) -> None:
+        """End the session from the thread that is using it, so that libpq knows it for closed at once."""
+        self.cut(reason, why)
+        with suppress(psycopg.OperationalError):
+            for _ in range(_MOST_READS):
+                self.pgconn.consume_input()
+
     @property
     def is_lost(self) -> bool:
         return self.pgconn.transaction_status == protocol.UNKNOWN
@@ -254,8 +294,3 @@ class DriverSession(ABC):
 def _on_notify(ref: weakref.ref[DriverSession], notify: pq.PGnotify) -> None:
     if (session := ref()) is not None and (borrower := session.borrower) is not None:
         psycopg.Connection._notify_handler(borrower, notify)  # type: ignore[arg-type]
-
-
-def _borrower(ref: weakref.ref[DriverSession]) -> psycopg.Connection[Any] | None:
-    session = ref()
-    return session.borrower() if session and session.borrower else None

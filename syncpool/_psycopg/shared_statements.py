@@ -1,59 +1,56 @@
-"""Prepared statements behind a transaction pooler.
+"""Statements behind a transaction pooler, where the server's session is shared with other clients.
 
-From 1.21, PgBouncer keeps one statement on the server for each text, whichever client prepared it and under
-whatever name. The server fixes its literals and types at the first prepare. So the text gets a comment that
-stands for the settings in force, and only transactions that agree on those share a statement.
+SQL that would leave something on that session is refused.
+
+From 1.21, PgBouncer keeps one prepared statement on the server for each text, whichever client prepared it
+and under whatever name. The server fixes its literals and types at the first prepare. So the text gets a
+comment that stands for the settings in force, and only transactions that agree on those share a statement.
 """
 
 from __future__ import annotations
 
 import hashlib
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import psycopg
 from psycopg._preparing import Prepare
 from psycopg.abc import PQGen
 
-from .outcome import COMMENTS
-from .statements import AFFECTS_PARSING, Query, Statements, parse_settings, words
+from .._sql.reader import Change, Effects
+from .._sql.settings import DATE_FORMATS, PER_TRANSACTION, QUOTING
+from .statements import UNSETTLED, Query, Statements, relevant
 
-_SETS = re.compile(rb"(?:\A|;)\s*(?:set|reset|do)\b|\bset_config\b", re.I).search
-#: These change which settings apply, or what a table's name means, without naming a setting.
-_UNSETTLES = re.compile(
-    rb"(?:\A|;)\s*(?:begin|start|commit|end|rollback|abort|reset\s+all"
-    rb"|create\s+(?:or\s+replace\s+)?(?:local\s+|global\s+)?temp(?:orary)?)\b",
-    re.I,
-).search
 #: What PgBouncer can carry from a client's login to each of its transactions.
-_REPORTED = (
-    b"TimeZone",
-    b"DateStyle",
-    b"IntervalStyle",
-    b"search_path",
-    b"client_encoding",
-    b"standard_conforming_strings",
-)
-#: The scope of a loan whose own SQL may have changed such a setting. Nothing is prepared in it: the change
-#: can end with any transaction or savepoint.
-_UNKNOWN = object()
+_CARRIED = (*DATE_FORMATS, *QUOTING, "search_path")
+#: A RESET of these would lose what the client logged in with, for all its later loans too.
+_OF_THE_LOGIN = {"all", "application_name", *(name.lower() for name in (*DATE_FORMATS, *QUOTING))}
+#: For each thing that outlives its transaction: what to call it, and what to do in its place.
+_LOCAL_FORMS = {
+    "setting": (
+        "a SET or set_config() for the session",
+        "Use SET LOCAL, set_config(..., true) or `settings`",
+    ),
+    "reset": ("a RESET of what the client logged in with", "Use SET LOCAL ... TO DEFAULT"),
+    "temp": ("a temporary table", "Create it ON COMMIT DROP, in the transaction that uses it"),
+    "lock": ("a session's advisory lock", "Use pg_advisory_xact_lock() in a transaction"),
+    "cursor": ("a cursor WITH HOLD", "Declare it without, and read it inside its transaction"),
+    "prepare": ("PREPARE", "Execute the statement itself, with parameters"),
+    "listen": ("LISTEN", "Listen on a connection that goes straight to the server"),
+    "seed": ("a random seed", "Set it on a connection that goes straight to the server"),
+    "dblink": ("a dblink connection", "Give the connection string to dblink() itself"),
+}
+
+
+class OutlivesTransaction(psycopg.ProgrammingError):
+    """SQL was not sent, because it would have left something on a session that others share."""
 
 
 class SharedStatements(Statements):
-    """`borrower` returns the connection object that is lent, or None during `configure`."""
-
-    _reads_all_sql = True
-
-    def __init__(
-        self,
-        original: Statements,
-        pool_settings: Mapping[str, str],
-        borrower: Callable[[], psycopg.Connection[Any] | None],
-    ) -> None:
+    def __init__(self, original: Statements, pool_settings: Mapping[str, str]) -> None:
         super().__init__(original.pgconn, original)
-        self._borrower = borrower
-        self._pool_settings = parse_settings(pool_settings)
+        self.adopt_pool_settings(pool_settings)
+        self._pool_scope = relevant(pool_settings)
         #: The comment that was last added to a statement.
         self._tag = b""
 
@@ -62,8 +59,6 @@ class SharedStatements(Statements):
 
     def get(self, query: Query, prepare: bool | None = None) -> tuple[Prepare, bytes]:
         """Return whether to prepare the statement. If so, its text has the comment until it has been sent."""
-        if self.prepare_threshold is None or self.scope is _UNKNOWN:
-            return Prepare.NO, b""
         query.query = query.query.removesuffix(self._tag)
         decision, name = super().get(query, prepare)
         if decision is Prepare.SHOULD:
@@ -76,9 +71,6 @@ class SharedStatements(Statements):
         query.query = query.query.removesuffix(self._tag)
         return super().maybe_add_to_cache(query, prep, name)
 
-    def enter_query(self) -> None:
-        self.scope = self.scope, "query"  # unlike other autocommit statements, it gets the settings
-
     def maintain_gen(self, conn: Any) -> PQGen[None]:
         # Before 17, libpq drops a statement by SQL, under a name that only the pooler knows.
         if self._to_flush and not psycopg.capabilities.has_send_close_prepared():
@@ -87,15 +79,25 @@ class SharedStatements(Statements):
 
     def _conditions(self) -> object:
         """Return all that decides what a statement would mean if it were prepared now."""
-        conn = self._borrower()
-        gets_settings = conn and (not conn.autocommit or conn._num_transactions > 0)
-        reported = tuple(map(self.pgconn.parameter_status, _REPORTED))
-        return self._pool_settings, self.scope, gets_settings, reported, self.schema_mark
+        carried = [self.pgconn.parameter_status(name.encode()) for name in _CARRIED]
+        return self._pool_scope, self.scope, self.schema_mark, *carried
 
-    def _follow_scope(self, query: Query) -> None:
-        if self.prepare_threshold is None:  # spares the search. A borrower can still turn preparing on.
-            self.scope = _UNKNOWN
-        elif self.scope is not _UNKNOWN:
-            sql = COMMENTS.sub(b" ", query.query)
-            if _UNSETTLES(sql) or (_SETS(sql) and AFFECTS_PARSING(b" ".join(words(query)))):
-                self.scope = _UNKNOWN
+    def _follow(self, effects: Effects, changes: list[Change]) -> None:
+        lasting: list[str] = [*effects.leftovers]
+        for name, is_local, is_reset, _ in changes:
+            if not (is_local or name in PER_TRANSACTION or (is_reset and name not in _OF_THE_LOGIN)):
+                lasting.append("reset" if is_reset else "setting")
+        if lasting:
+            what, cure = _LOCAL_FORMS[lasting[0]]
+            raise OutlivesTransaction(
+                f"{what} would outlive its transaction, and with pooler='transaction' would reach the "
+                f"pooler's other clients, so this SQL was not sent. {cure}."
+            )
+        if effects.goes_on_after_end and (self._pool_settings or self._loan_settings):
+            raise psycopg.ProgrammingError(
+                "with pooler='transaction', `settings` end with each transaction, so what follows the COMMIT "
+                "or ROLLBACK in this SQL would run without them. It was not sent. Send its parts one by one."
+            )
+        super()._follow(effects, changes)
+        if effects.is_opaque:  # no tag can stand for what a function has done
+            self.next_scope = UNSETTLED

@@ -1,10 +1,8 @@
-"""psycopg's cache of prepared statements, extended to tell the pool what a session runs."""
+"""psycopg's cache of prepared statements, extended to tell the pool what a loan's SQL may have done."""
 
 from __future__ import annotations
 
-import itertools
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -14,29 +12,22 @@ from psycopg._preparing import Prepare, PrepareManager
 from psycopg.abc import Buffer
 from psycopg.pq.abc import PGconn
 
-_DEALLOCATES = re.compile(rb"\s*(?:discard\s+all|deallocate\s+(?:prepare\s+)?all)\b", re.I).match
-_SETS = re.compile(rb"\s*(?:(?:re)?set\b|select\s+(?:pg_catalog\.)?set_config\b)", re.I).match
-#: Matches all that the two above do, so that other statements cost one search.
-_IS_NOTABLE = re.compile(rb"\s*(?:discard|deallocate|(?:re)?set|select\s+\S*set_config)", re.I).match
-#: A lone statement whose setting ends with its transaction.
-_SETS_LOCALLY = re.compile(
-    rb"\s*(?:set\s+local\b[^;]*|select\s+(?:pg_catalog\.)?set_config\s*\([^()]*,\s*true\s*\))[;\s]*\Z", re.I
-).match
-#: Errs towards yes: any line, statement or text after a comment that starts with such a word.
-_may_end_transaction = re.compile(
-    rb"(?:^|[;\r]|\*/)[ \t\f]*(?:commit|end|rollback|abort|prepare\s+transaction)\b", re.I | re.M
-).search
-#: Settings that decide what a name or a literal means. The server doesn't report changes to all of them,
-#: and in a pipeline its report comes too late.
-AFFECTS_PARSING = re.compile(
-    rb"\b(?:search_path|schema|role|session.authorization|time\s*zone|timezone_abbreviations|datestyle"
-    rb"|intervalstyle|lc_monetary|array_nulls|transform_null_equals|standard_conforming_strings|xmloption"
-    rb"|client_encoding)\b",
-    re.I,
-).search
+from .._sql import reader
+from .._sql.reader import NOTHING, UNSEEN, Change, Effects
+from .._sql.settings import IDENTITY, affects_plans, affects_statements
+from . import protocol
 
-_PREPARED = Prepare.YES  # enum members are slow to look up
-_unique_scopes = itertools.count()
+DISCARD_PLANS = b"discard plans"
+DISCARD_SEQUENCES = b"discard sequences"
+
+#: The scope of a loan whose own SQL has changed what names or literals mean. Nothing is prepared in it, since
+#: the change can end with any transaction or savepoint.
+UNSETTLED = object()
+#: In these encodings, the second byte of a character can look like a backslash.
+_AMBIGUOUS_ENCODINGS = (b"SJIS", b"SHIFT_JIS_2004", b"BIG5", b"GBK", b"GB18030", b"UHC", b"JOHAB")
+#: A value that its type can't read, or can't hold.
+_BAD_VALUE = ("22P02", "22003", "22007")
+_PREPARED, _UNPREPARED = Prepare.YES, Prepare.NO  # enum members are slow to look up
 
 
 class Query(Protocol):
@@ -52,26 +43,40 @@ class Statements(PrepareManager):
 
     #: Changes when any session finds that a migration has made a statement stale, as the others' then are.
     schema_mark = b""
-    #: `_follow_scope` is shown every statement, however it begins.
-    _reads_all_sql = False
 
     def __init__(self, pgconn: PGconn, original: PrepareManager | None = None) -> None:
         super().__init__()
         self.pgconn = pgconn
-        #: The SQL most recently sent through a cursor on this loan.
-        self.last = b""
-        self._was_last_prepared = False
         #: The server holds statements that the cache has forgotten.
         self.has_orphans = False
-        #: Stands for what this loan has done to the meaning of names and literals.
-        self.scope: object = None
-        #: The open transaction has changed the scope, and its end may undo that.
-        self.is_scope_provisional = False
-        #: The scope from before that, and whether every change since ends with the transaction.
-        self._outer_scope: object = None
-        self._is_change_local = False
+        #: The session may hold an earlier loan's currval().
+        self.has_old_currval = False
         self._transcript: list[bytes] | None = None
         self._configured_limits = self.prepare_threshold, self.prepared_max
+        #: The settings that a RESET must go back to, other than the loan's own.
+        self._pool_settings: Mapping[str, str] = {}
+
+        # All that follows is of the present loan.
+        self._loan_settings: Mapping[str, str] = {}
+        #: What the SQL that was last sent through a cursor may do.
+        self.last = NOTHING
+        self._admitted: Query | None = None
+        self._was_last_prepared = False
+        #: That SQL may have committed, though it then failed.
+        self.may_commit_unseen = False
+        #: The settings that it takes back to their defaults, each with its value and whether that is local.
+        self.undone: dict[str, tuple[str, bool]] = {}
+        #: The loan may have written: by now, before the last statement, and in the open transaction.
+        self.has_written = self._had_written = self.is_write_pending = False
+        #: Stands for what names and literals mean: in the last statement, and from the next one on.
+        self.scope: object = None
+        self.next_scope: object = None
+        #: The loan may make plans that suit no other, and the server may hold some that don't suit this one.
+        self.has_own_plans = self._has_unfit_plans = False
+        #: The date formats from before the loan first called the application's own code.
+        self._dates_before_call: object = None
+        #: What the loan may have left that the usual reset doesn't clear.
+        self.leftovers: frozenset[str] = frozenset()
         for name, value in () if original is None else vars(original).items():
             setattr(self, name, value)  # `vars(self)` would make every later access slower
 
@@ -81,72 +86,141 @@ class Statements(PrepareManager):
         The server fixes parameter types and literals when it prepares a statement. So one that was prepared
         for another tenant's schema, or in another time zone, must not be reused.
         """
-        status = self.pgconn.parameter_status
-        dates = status(b"TimeZone"), status(b"DateStyle"), status(b"IntervalStyle")
-        return query.query, query.types, self.scope, dates, self.schema_mark
+        return query.query, query.types, self.scope, self._dates(), self.schema_mark
 
     def get(self, query: Query, prepare: bool | None = None) -> tuple[Prepare, bytes]:
         """Return whether to prepare a statement, and its name. One that is prepared counts as used."""
-        is_allowed = prepare is not False and self.prepare_threshold is not None
-        if is_allowed and self._names and (name := self._names.get(key := self.key(query))):
+        if query is not self._admitted:  # from a cursor that was not made by the connection
+            self.admit(query)
+            self.may_commit_unseen |= self.last.writes and not query.params
+        elif self.last.changes:  # executemany() has new parameters for it
+            self.admit(query)
+        if prepare is False or self.prepare_threshold is None or self.scope is UNSETTLED:
+            self._was_last_prepared = False
+            return _UNPREPARED, b""
+        if self._names and (name := self._names.get(key := self.key(query))):
             self._names.move_to_end(key)
-            return _PREPARED, name
-        return PrepareManager.get(self, query, prepare)  # type: ignore[arg-type]
+            decision = _PREPARED
+        else:
+            decision, name = PrepareManager.get(self, query, prepare)  # type: ignore[arg-type]
+        # Behind a pooler, even a statement that this session prepares now may be an old one on the server.
+        self._was_last_prepared = bool(name)
+        return decision, name
 
     def maybe_add_to_cache(self, query: Query, prep: Prepare, name: bytes) -> Any:
         """Record a statement. Every class of cursor calls this, once it has sent one and before it waits."""
-        sql = self.last = query.query
-        self._was_last_prepared = bool(name)
         if self._transcript is not None:
-            self._transcript += words(query)
-        is_notable = _IS_NOTABLE(sql)
-        if is_notable and _DEALLOCATES(sql):  # psycopg notices these by itself only from 3.3.11
+            self._transcript += [query.query, *(bytes(param) for param in query.params or () if param)]
+        if self.last.deallocates:  # psycopg notices this by itself only from 3.3.11
             self.forget()
             return None
-        key = None
-        if prep is not _PREPARED:  # which `get` has dealt with
-            key = PrepareManager.maybe_add_to_cache(self, query, prep, name)  # type: ignore[arg-type]
-        if is_notable or self.is_scope_provisional or self._reads_all_sql:
-            self._follow_scope(query)
-        return key
+        if prep is _PREPARED or self.scope is UNSETTLED:  # `get` has dealt with these
+            return None
+        return PrepareManager.maybe_add_to_cache(self, query, prep, name)  # type: ignore[arg-type]
 
-    def _follow_scope(self, query: Query) -> None:
-        """Change the scope if the statement may change a setting that affects parsing, or undo a change."""
-        sql = query.query
-        if self.is_scope_provisional and _may_end_transaction(sql):
-            self.lose_scope()
-        if _SETS(sql) and AFFECTS_PARSING(text := b" ".join(words(query))):
-            if not self.is_scope_provisional:
-                self._outer_scope, self._is_change_local = self.scope, True
-            self.is_scope_provisional = True
-            self._is_change_local &= bool(_SETS_LOCALLY(sql))
-            self.scope = hash((self.scope, text))
+    def admit(self, query: Query) -> None:
+        """Read a statement that is about to be sent, and note what it may do. Raise if it must not be."""
+        sql, status = query.query, self.pgconn.parameter_status
+        has_escapes = b"\\" in sql and status(b"standard_conforming_strings") == b"off"
+        is_ambiguous = not sql.isascii() and status(b"client_encoding") in _AMBIGUOUS_ENCODINGS
+        text = (
+            sql.decode(protocol.encoding(self.pgconn), "replace") if is_ambiguous else sql.decode("latin-1")
+        )
+        effects = reader.read(text, has_escapes)
+        self.scope = self.next_scope
+        if self._dates_before_call is not None:
+            self.notice_new_dates()
+        if effects.touches_session or effects.controls:
+            self._follow(effects, [change.bind(query.params) for change in effects.changes])
+        self.last, self._admitted, self._was_last_prepared = effects, query, False
+        self.may_commit_unseen, self._had_written = effects.is_procedure, self.has_written
+        if effects.writes:
+            self.has_written = self.is_write_pending = True
 
-    def lose_scope(self) -> None:
-        """Move to a scope that nothing has been prepared in, if a change of settings may have been undone."""
-        if self.is_scope_provisional:
-            self.scope = "unknown", next(_unique_scopes)
+    def admit_unseen(self, *, is_copy: bool) -> None:
+        """Note that a stream() or a COPY is about to be sent whose text the pool is not shown."""
+        self.last, self.may_commit_unseen = UNSEEN, is_copy
+        self.has_written = self.is_write_pending = True
 
     def transaction_ended(self) -> None:
-        """Settle a provisional scope. Any rollback has been reported to `lose_scope` by now."""
-        if self.pgconn.pipeline_status:  # the status is as of the last Sync, so it may not have ended
-            self.lose_scope()
-        else:
-            self.scope = self._outer_scope if self._is_change_local else hash((self.scope, "committed"))
-            self.is_scope_provisional = False
+        """Note that no write is waiting for a commit."""
+        self.is_write_pending = False
+
+    def _follow(self, effects: Effects, changes: list[Change]) -> None:
+        self.undone.update(self._undone_by(changes))
+        if effects.unwinds and effects.ends:
+            self.transaction_ended()
+        if effects.is_opaque and self._dates_before_call is None:
+            self._dates_before_call = self._dates()
+            self.leftovers |= {"prepare", "seed"}  # which the reset can look for, or clear, at little cost
+            if self.next_scope is not UNSETTLED:
+                self.next_scope = object()  # what is prepared from here on serves this loan alone
+        if effects.makes_temporary or [change for change in changes if affects_statements(change.name)]:
+            self.next_scope = UNSETTLED
+        if [change for change in changes if affects_plans(change.name)]:
+            self.has_own_plans = self._has_unfit_plans = True
+        self.leftovers |= {*effects.leftovers}
+
+    def _undone_by(self, changes: list[Change]) -> dict[str, tuple[str, bool]]:
+        """Return the settings of the pool and the loan that these changes leave at the server's default."""
+        if not [change for change in changes if change.is_reset]:
+            return {}
+        given = {**self._pool_settings, **self._loan_settings}
+        ours = {name.lower(): value for name, value in given.items()}
+        undone: dict[str, tuple[str, bool]] = {}
+        for change in changes:
+            names = {"all": ours.keys() - {*IDENTITY}, "session_authorization": IDENTITY}.get(change.name)
+            for name in [name for name in ours if name in (names or (change.name,))]:
+                if not change.is_reset:
+                    undone.pop(name, None)
+                elif change.is_followed:
+                    raise psycopg.ProgrammingError(
+                        f"this SQL resets {name}, and its next statement would run before the pool could put "
+                        "back the value from `settings` or `configure`. Send the RESET by itself."
+                    )
+                else:
+                    undone[name] = ours[name], change.is_local
+        return undone
+
+    def take_undone(self) -> dict[str, tuple[str, bool]]:
+        """Return `undone`, and forget it."""
+        undone, self.undone = self.undone, {}
+        return undone
+
+    def take_preamble(self, effects: Effects) -> tuple[bytes, ...]:
+        """Return what must run ahead of a statement, so that it meets nothing of an earlier loan's."""
+        steps: tuple[bytes, ...] = ()
+        # DISCARD takes the transaction's snapshot, so it waits for a statement that would do so anyway.
+        if self._has_unfit_plans and effects.takes_snapshot and not _only_sets(effects):
+            self._has_unfit_plans, steps = bool(effects.changes), (DISCARD_PLANS,)
+        if effects.reads_sequence and self.has_old_currval and not self._had_written:
+            self.has_old_currval, steps = False, (*steps, DISCARD_SEQUENCES)
+        return steps
+
+    def notice_new_dates(self) -> None:
+        """Note whether the application's own code has changed the time zone or the format of dates."""
+        if self._dates_before_call is not None and (dates := self._dates()) != self._dates_before_call:
+            self._dates_before_call, self.has_own_plans, self._has_unfit_plans = dates, True, True
+
+    def _dates(self) -> object:
+        status = self.pgconn.parameter_status
+        return status(b"TimeZone"), status(b"DateStyle"), status(b"IntervalStyle")
 
     def enter_scope(self, settings: Mapping[str, str]) -> None:
         """Note the loan's own `settings`."""
-        self.scope = parse_settings(settings) or None
+        self._loan_settings = settings
+        self.scope = self.next_scope = scope = relevant(settings) or None
+        self.has_own_plans = bool(scope and [name for name, _ in scope if affects_plans(name)])
 
-    def enter_query(self) -> None:
-        """Note that the loan is a `query()`."""
+    def adopt_pool_settings(self, settings: Mapping[str, str]) -> None:
+        self._pool_settings = settings
 
-    def command_sent(self, command: bytes) -> None:
+    def sequences_reset(self, *, were_discarded: bool) -> None:
+        self.has_old_currval = not were_discarded
+
+    def command_sent(self) -> None:
         """Note that psycopg is sending a command of its own, such as COMMIT."""
-        self.last = b""
-        if self.is_scope_provisional and (self.pgconn.pipeline_status or command.startswith(b"ROLLBACK")):
-            self.lose_scope()
+        self.last, self.may_commit_unseen, self._was_last_prepared = NOTHING, False, False
 
     @contextmanager
     def recording(self, transcript: list[bytes]) -> Iterator[None]:
@@ -160,11 +234,20 @@ class Statements(PrepareManager):
     def set_up_ended(self) -> None:
         """Keep the limits that `configure` has chosen, for every loan to start from."""
         self._configured_limits = self.prepare_threshold, self.prepared_max
+        self.detach()
         self.loan_ended()
 
-    def loan_ended(self) -> None:
+    def detach(self) -> None:
+        """Forget what a connection object has set, and the statement that it sent last."""
         self.prepare_threshold, self.prepared_max = self._configured_limits
-        self.last, self.scope, self.is_scope_provisional = b"", None, False
+        self.last, self._admitted = NOTHING, None
+
+    def loan_ended(self) -> None:
+        self.has_written = self.is_write_pending = False
+        if self.next_scope is not None or self._loan_settings or self.leftovers or self.undone:
+            self._loan_settings, self.undone, self.leftovers = {}, {}, frozenset()
+            self.scope = self.next_scope = self._dates_before_call = None
+            self.has_own_plans = self._has_unfit_plans = False
 
     def forget(self, *, server_may_hold_more: bool = False) -> None:
         """Use no statement prepared so far. Names are never reused, so the server can drop them later."""
@@ -182,10 +265,16 @@ class Statements(PrepareManager):
         return True
 
     def note_failure(self, error: psycopg.Error) -> None:
-        """Stop using the prepared statements that an error casts doubt on."""
-        if error.sqlstate in ("0A000", "26000"):
+        """Stop using the prepared statements that an error casts doubt on.
+
+        A parameter keeps the type that it was prepared with. After a migration that type may be gone, which
+        is an error of class XX, or fit its column no more (42), or not take the new values (22).
+        """
+        state = error.sqlstate or ""
+        is_misfit = self._was_last_prepared and state.startswith(("42", "XX")) and state != "42501"
+        if is_misfit or state in ("0A000", "26000") or (self._was_last_prepared and state in _BAD_VALUE):
             self.forget()
-        if is_stale(error):
+        if is_misfit or is_stale(error):
             Statements.schema_mark = os.urandom(8)  # a pooler shares statements between processes
 
     def prepared_in_vain(self) -> None:
@@ -208,11 +297,10 @@ def is_stale(error: psycopg.Error) -> bool:
     return error.sqlstate == "0A000" and diag.source_function == "RevalidateCachedQuery" and not diag.context
 
 
-def parse_settings(settings: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    """Return those of `settings` that can change what a statement means."""
-    return tuple(item for item in settings.items() if AFFECTS_PARSING(item[0].encode()))
+def _only_sets(effects: Effects) -> bool:
+    return effects.count == 1 and bool(effects.changes) and not effects.writes
 
 
-def words(query: Query) -> list[bytes]:
-    """Return the statement's text and its parameters."""
-    return [query.query, *(bytes(param) for param in query.params or () if param)]
+def relevant(settings: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    """Return those of `settings` that can change what a statement means, or how it is planned."""
+    return tuple([item for item in settings.items() if affects_statements(item[0])])

@@ -14,15 +14,16 @@ OWN_SLOTS = ("_session", "_checkout", "_pool")
 LINKS = ("pgconn", "lock", "_prepared")
 #: A loan gets a copy of each of these, if it reads it.
 COPIES = ("adapters", "_notice_handlers", "_notify_handlers", "_notifies_backlog")
-#: With these, transactions begin read-only.
-READ_ONLY = {"_read_only": True, "_begin_statement": b""}
+#: With these, transactions begin read-only, and behind a transaction pooler so do autocommit statements.
+READ_ONLY = {"_read_only": True, "_begin_statement": b"", "_is_read_only_loan": True}
 
 
 def freeze(conn: psycopg.Connection[Any], pooled_cursor: Callable[[Any], Any]) -> dict[str, Any]:
     """Return the connection's attributes as they are now, and make it refuse any further use."""
     conn._get_tx_start_command()  # psycopg keeps the answer, so no loan need work it out
     template = {name: getattr(conn, name) for name in slots(type(conn)) if hasattr(conn, name)} | vars(conn)
-    template["cursor_factory"] = pooled_cursor(template["cursor_factory"])
+    for factory in ("cursor_factory", "server_cursor_factory"):
+        template[factory] = pooled_cursor(template[factory])
     template["_adapters"] = conn.adapters
     template["_configured_handlers"] = (tuple(conn._notice_handlers), tuple(conn._notify_handlers))
     vars(conn)["wait"] = _refuse

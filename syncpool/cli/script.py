@@ -5,13 +5,12 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 from psycopg import pq
 
+from .._sql import lexer, reader
 from .link import Link, Overdue, Refused
 from .output import Failure, amount
 
@@ -19,22 +18,12 @@ from .output import Failure, amount
 BUILT_IN = "select sum(n) from generate_series(1, 10000) n"
 MAX_BYTES = 2**20
 _GUARD = "set transaction read only;"
-# Enough of PostgreSQL's grammar to tell which semicolons end a statement. General SQL splitters take
-# BEGIN READ ONLY for a block, and a backslash in any string for an escape.
-_TOKEN = re.compile(
-    r"""--[^\n]* | /\* | [eE]'(?:[^'\\]|\\.|'')*' | '[^']*' | "[^"]*" | (\$(?!\d)\w*\$).*?\1
-    | \\?\w[\w$]* | \S""",
-    re.S | re.X,
-)
-_COMMENT_MARK = re.compile(r"/\*|\*/")
 
 
 @dataclass(frozen=True)
 class Statement:
     text: str
     line: int
-    #: Its first words, in lower case and with no comments.
-    opening: str
 
 
 @dataclass(frozen=True)
@@ -52,7 +41,7 @@ class Script:
     def rehearse(self, link: Link, deadline: float) -> None:
         if link.is_pooled():
             for statement in self.statements:
-                if re.match(r"set (?!local|transaction|constraints)", statement.opening):
+                if any(not (each.is_local or each.is_reset) for each in reader.read(statement.text).changes):
                     problem = "behind a pooler, SET would reach other clients: use SET LOCAL"
                     raise Failure(f"{self.name}, line {statement.line}: {problem}")
         try:
@@ -84,41 +73,20 @@ class Script:
 
 def load_script(path: Path | None, allow_writes: bool) -> Script:
     name, source = (str(path), _read(path)) if path else ("the built-in query", BUILT_IN)
-    statements = []
+    masked, statements = lexer.mask(source), []
+    if fault := re.search(r"/\*|\\\w*", masked):
+        problem = f"{fault[0]} is a command of psql or pgbench, and only SQL can be run"
+        line = source.count("\n", 0, fault.start()) + 1
+        raise Failure(
+            f"{name}, line {line}: {'this comment is never closed' if fault[0] == '/*' else problem}"
+        )
     line, counted_to = 1, 0
-    for _, group in groupby(_tokens(name, source), lambda token: token[0] == ";"):
-        tokens = list(group)
-        if tokens[0][0] == ";":
-            continue
-        start, end = tokens[0].start(), tokens[-1].end()
+    for start, end in lexer.statements(masked):
         line, counted_to = line + source.count("\n", counted_to, start), start
-        opening = " ".join(token[0] for token in tokens[:2]).lower()
-        statements.append(Statement(source[start:end], line, opening))
+        statements.append(Statement(source[start:end], line))
     if not statements:
         raise Failure(f"{name} holds no SQL statement")
     return Script(name, statements, allow_writes)
-
-
-def _tokens(name: str, source: str) -> Iterator[re.Match[str]]:
-    """Yield the tokens of `source`, less its comments."""
-
-    def failure(token: re.Match[str], problem: str) -> Failure:
-        line = source.count("\n", 0, token.start()) + 1
-        return Failure(f"{name}, line {line}: {problem}")
-
-    position = 0
-    while token := _TOKEN.search(source, position):
-        position = token.end()
-        if token[0] == "/*":
-            depth = 1
-            while depth:  # comments nest
-                if not (mark := _COMMENT_MARK.search(source, position)):
-                    raise failure(token, "this comment is never closed")
-                position, depth = mark.end(), depth + (1 if mark[0] == "/*" else -1)
-        elif token[0].startswith("\\"):
-            raise failure(token, f"{token[0]} is a command of psql or pgbench, and only SQL can be run")
-        elif not token[0].startswith("--"):
-            yield token
 
 
 def _read(path: Path) -> str:

@@ -8,7 +8,6 @@ import pytest
 from psycopg import errors
 
 from syncpool import CommitOutcomeUnknown, ConnectionPool, FailoverPool, PoolTimeout
-from syncpool._psycopg.outcome import may_commit
 from testbed import PgBouncer
 
 from ..helpers import backends, closes, ids, in_thread, one, terminate, until
@@ -223,23 +222,6 @@ def test_bad_arguments_are_named(pool):
     ]:
         with pytest.raises((TypeError, ValueError), match=complaint):
             pool.run(*arguments)
-
-
-@pytest.mark.parametrize(
-    ("sql", "verdict"),
-    [
-        (b"select '; commit'", False),
-        (b'select 1 as "; end" -- ; commit', False),
-        (b"do $x$ begin null; end $x$", False),
-        (b"select $1; commit; select $1", True),
-        (b"select a$b$; commit; select a$b$", True),
-        (b"select e'\\''; commit; select ''", True),
-        (b"select /* /* */ ' */ 1; commit -- '", True),
-        (b"select '--'; commit", True),
-    ],
-)
-def test_commit_is_told_from_text_that_looks_like_one(sql, verdict):
-    assert may_commit(sql) is verdict
 
 
 @pytest.mark.parametrize("mode", ["session", "transaction"])

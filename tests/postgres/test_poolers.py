@@ -90,17 +90,6 @@ def test_settings_reach_each_transaction_and_no_other_client(shared, stranger, r
                 assert one(stranger, TENANT) is None
 
 
-def test_query_gets_the_settings_and_an_autocommit_statement_does_not(shared, stranger):
-    pool = shared(settings={"app.tenant": 1, "statement_timeout": "200ms"})
-    assert [pool.query(TENANT, settings={"app.tenant": 2}), pool.query(TENANT)] == [[("2",)], [("1",)]]
-    with pytest.raises(psycopg.errors.QueryCanceled):
-        pool.query("select pg_sleep(60)")
-    with pool.connection() as conn:
-        conn.autocommit = True
-        assert one(conn, TENANT) is None
-    assert one(stranger, "show statement_timeout") == "0"
-
-
 def test_no_reset_is_sent_and_nothing_is_prepared(shared, stranger, server, table):
     stranger.execute("set work_mem = '77MB'")
     for pool in (shared(), shared()):

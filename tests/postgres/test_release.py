@@ -107,7 +107,7 @@ def test_reset_that_fails_after_a_commit_does_not_raise(make_pool, server, way, 
     server.sql("create role fleeting superuser")
     pool = make_pool(min_size=0, configure=lambda conn: conn.execute("set role fleeting"))
     # The reset can't restore a role that is gone.
-    sql = "do $$ begin reset role; drop role fleeting; insert into t values (1); end $$"
+    sql = "do $$ begin set role none; drop role fleeting; insert into t values (1); end $$"
     if way == "block":
         at_exit(pool, lambda conn: conn.execute(sql))
     else:

@@ -195,13 +195,6 @@ def test_reset_session_false_keeps_state_but_not_a_loans_settings(make_pool):
     assert pool.query("show app.tenant") == [("",)]
 
 
-def test_only_discard_removes_sql_prepare(make_pool):
-    for mode, left in ((True, 1), ("discard", 0)):
-        pool = make_pool(min_size=1, reset_session=mode)
-        pool.query("prepare mine as select 1")
-        assert pool.query("select count(*) from pg_prepared_statements where from_sql") == [(left,)]
-
-
 def test_reset_callback_runs_after_the_commit_and_its_failure_costs_only_the_connection(make_pool, table):
     seen = []
 

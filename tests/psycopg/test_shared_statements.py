@@ -138,14 +138,13 @@ def test_setting_that_has_ended_or_is_still_in_a_pipeline_is_not_mistaken(connec
             assert (conn.execute(EPOCH).fetchone(), before.fetchone()) == ((54000,), (86400,))
 
 
-def test_autocommit_statement_which_gets_no_settings_shares_nothing_with_those_that_do(connect, server):
+def test_autocommit_statement_shares_nothing_with_those_under_other_settings(connect, server):
     [(plain,)] = server.sql(EPOCH)
-    pool = connect(
-        settings={"TimeZone": "Pacific/Chatham"}, kwargs={"prepare_threshold": 0, "autocommit": True}
-    )
+    kwargs = {"prepare_threshold": 0, "autocommit": True}
+    pool, other = connect(settings={"TimeZone": "Pacific/Chatham"}, kwargs=kwargs), connect(kwargs=kwargs)
     for _ in range(3):
-        assert run(pool, by_execute, EPOCH) == plain
-        assert run(pool, "query", EPOCH) == run(pool, in_a_block, EPOCH) == 40500
+        assert run(other, by_execute, EPOCH) == plain
+        assert [run(pool, way, EPOCH) for way in (by_execute, "query", in_a_block)] == [40500] * 3
 
 
 def test_statements_are_still_prepared_and_tenants_share_them(connect):

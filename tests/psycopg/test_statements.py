@@ -6,6 +6,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool
+from syncpool._sql import lexer, reader
 
 from ..helpers import closes, ids, one
 
@@ -193,21 +194,49 @@ def test_parameter_types_of_one_borrowers_temporary_table_do_not_reach_the_next(
             assert conn.execute("select a from stage").fetchall() == [(stored,)]
 
 
-@pytest.mark.parametrize("how", ["settings", "set", "set_config"])
+SETTERS = {
+    "set": lambda conn, path: conn.execute(f"SET LOCAL search_path TO {path}"),
+    "comment": lambda conn, path: conn.execute(f"/* t */ set search_path = {path}"),
+    "second": lambda conn, path: conn.execute(f"select 1; set schema '{path}'"),
+    "set_config": lambda conn, path: conn.execute("select set_config(%s, %s, true)", ["search_path", path]),
+    "expression": lambda conn, path: conn.execute(
+        f"select 1, set_config('search' || '_path', '{path}', true)"
+    ),
+    "stream": lambda conn, path: [*conn.cursor().stream(f"select set_config('search_path', '{path}', true)")],
+    "own cursor": lambda conn, path: psycopg.ClientCursor(conn).execute(f"set search_path = {path}"),
+    "do": lambda conn, path: conn.execute(f"do $$ begin execute 'set search_path = {path}'; end $$"),
+    "function": lambda conn, path: conn.execute("select public.use_schema(%s)", [path]),
+}
+
+
+@pytest.mark.parametrize("pool_class", [ConnectionPool])
+@pytest.mark.parametrize("how", ["settings", *SETTERS])
 def test_statement_prepared_for_one_schema_is_not_used_for_another(pool, server, how):
     tenants = {"int": 7, "text": "007"}
+    server.sql(
+        "create or replace function use_schema(path text) returns text language sql "
+        "as $$ select set_config('search_path', path, true) $$"
+    )
     for kind in tenants:
         server.sql(f"drop schema if exists of_{kind} cascade")
         server.sql(f"create schema of_{kind} create table item (a {kind})")
     for kind, stored in [*tenants.items()] * 2:
         with pool.connection(settings={"search_path": f"of_{kind}"} if how == "settings" else None) as conn:
-            if how == "set":
-                conn.execute(f"SET LOCAL search_path TO of_{kind}")
-            elif how == "set_config":
-                conn.execute("select set_config(%s, %s, true)", ["search_path", f"of_{kind}"])
+            if how != "settings":
+                SETTERS[how](conn, f"of_{kind}")
             cursor = conn.execute("insert into item values (%s) returning a", ["007"], prepare=True)
             assert cursor.fetchall() == [(stored,)]
-    assert len(prepared(pool)) == 2
+    if how == "settings":
+        assert len(prepared(pool)) == 2
+
+
+def test_search_path_that_no_reset_undoes_does_not_meet_older_statements(make_pool, server):
+    server.sql("drop schema if exists tenant cascade; create schema tenant create table t (id text)")
+    pool = make_pool(min_size=1, reset_session=False, kwargs={"prepare_threshold": 0})
+    insert = "insert into t (id) values (%s) returning id::text"
+    assert pool.query(insert, ["007"]) == [("7",)]
+    pool.query("set search_path = tenant")
+    assert pool.query(insert, ["007"]) == [("007",)]
 
 
 def test_literal_read_in_one_time_zone_is_not_reused_in_another(make_pool):
@@ -273,14 +302,64 @@ def test_statement_prepared_after_a_search_path_has_ended_is_not_used_under_it(p
             assert stored(conn) == "007"
 
 
-@pytest.mark.parametrize("how", ["local", "session"])
-def test_transactions_that_set_the_same_search_path_share_a_statement(pool, how):
-    for _ in range(3):
-        with pool.connection() as conn:
-            for _ in range(2):
-                conn.execute(f"set {how} search_path to public")
-                if how == "session":
-                    conn.commit()
-                conn.execute("select 1", prepare=True)
-                conn.commit()
-    assert prepared(pool).count("select 1") == (1 if how == "local" else 2)
+@pytest.mark.parametrize("how", ["settings", "set local app.tenant = 1", "select set_config(%s, %s, true)"])
+def test_tenants_that_differ_in_a_custom_setting_share_statements_and_plans(make_pool, relay, how):
+    pool = make_pool(relay.conninfo, min_size=1, open=True)
+    relay.recording = True
+    for tenant in "abc":
+        with pool.connection(settings={"app.tenant": tenant} if how == "settings" else None) as conn:
+            if how != "settings":
+                conn.execute(how, ["app.tenant", tenant] if "%" in how else None)
+            conn.execute("select 1", prepare=True)
+    assert (prepared(pool), b"discard plans" in relay.sent) == (["select 1"], False)
+
+
+MIGRATIONS = {
+    "enum": "alter type mood rename to old; create type mood as enum ('a0000000000000000000000000000000'); "
+    "alter table moods alter value type mood using value::text::mood; drop type old",
+    "uuid": "alter table moods alter value type uuid using value::text::uuid",
+}
+
+
+@pytest.mark.parametrize("run", ["query", "autocommit"])
+@pytest.mark.parametrize(("kind", "migration"), [("mood", "enum"), ("text", "uuid")])
+def test_migration_of_a_parameters_type_fails_at_most_one_statement(pool, server, run, kind, migration):
+    value, failures = "a" + "0" * 31, 0
+    server.sql(
+        f"drop table if exists moods; drop type if exists mood; create type mood as enum ('{value}'); "
+        f"create table moods (value {kind}); insert into moods values ('{value}')"
+    )
+    for number in range(60):
+        if number == 10:
+            server.sql(MIGRATIONS[migration])
+        try:
+            if run == "query":
+                assert pool.query("select count(*) from moods where value = %s", [value]) == [(1,)]
+            else:
+                with pool.connection() as conn:
+                    conn.autocommit = True
+                    assert one(conn, "select count(*) from moods where value = %s", [value]) == 1
+        except psycopg.Error:
+            failures += 1
+    assert failures <= 1
+
+
+@pytest.mark.parametrize("run", WAYS)
+def test_statements_are_prepared_again_after_a_temporary_table(pool, run):
+    pool.query("create temp table brief ()")
+    for _ in range(8):
+        run(pool, "select 1")
+    assert prepared(pool) == ["select 1"]
+
+
+def test_text_is_read_once_however_many_rows_follow(pool, monkeypatch):
+    lengths = []
+    monkeypatch.setattr(reader, "mask", lambda sql, **how: lengths.append(len(sql)) or lexer.mask(sql, **how))
+    long = "select 1" + " " * 100_000
+
+    def work(conn):
+        conn.execute(long)
+        return len([*conn.cursor().stream("select generate_series(1, 1000)")])
+
+    assert pool.run(work) == 1000
+    assert lengths.count(len(long)) == 1

@@ -14,7 +14,7 @@ from ..helpers import ROOT
 
 INTEGRATIONS = ("cli", "compat", "django", "flask", "opentelemetry", "prometheus", "sqlalchemy")
 SHARED = ("_telemetry", "_web")
-IMPORTABLE = {*syncpool.__all__, "__version__", "errors", "events", "metrics", *SHARED}
+IMPORTABLE = {*syncpool.__all__, "__version__", "errors", "events", "metrics", "_sql", *SHARED}
 #: Each private name that is used on anything but `self`. None is a pool's, a connection's or psycopg's.
 PRIVATE_USES = {
     "django": {

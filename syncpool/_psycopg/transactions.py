@@ -1,0 +1,236 @@
+"""What the pool sends around a borrower's statements and commits, so that its promises hold for each.
+
+An autocommit statement is *wrapped* where that takes a transaction: for the settings behind a transaction
+pooler, to keep it from writing on a former primary, or so that its commit has an answer of its own. The pool
+then begins one ahead of the statement, and commits it when the server would have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg.abc import PQGen
+from psycopg.pq.abc import PGresult
+
+from .._runtime.deadlines import current_limit
+from .._sql.reader import Effects
+from .._sql.settings import set_sql
+from . import deadline, outcome, protocol
+from .protocol import ACTIVE, IDLE, INERROR, INTRANS
+from .session import DriverSession
+
+#: Outside a transaction the server refuses these, and a wrap would hide that.
+_NEED_TRANSACTION = ("lock", "declare")
+
+
+def begin_command(conn: Any, session: DriverSession, effects: Effects, must_wrap: bool = False) -> bytes:
+    """Return the BEGIN that has to go ahead of a statement, if any."""
+    status = session.pgconn.transaction_status
+    if not conn._autocommit:
+        return (conn._begin_statement or conn._get_tx_start_command()) if status == IDLE else b""
+    is_read_only = session.fence_reason or (conn._is_read_only_loan and session.is_shared)
+    if not (is_read_only or session.local or must_wrap):
+        return b""
+    if status != IDLE and (status != ACTIVE or session.activity.in_transaction):
+        return b""
+    is_control = effects.controls and not effects.begins
+    if effects.count <= 1 and (is_control or not effects.count or effects.command in _NEED_TRANSACTION):
+        return b""
+    return b"BEGIN READ ONLY" if is_read_only else b"BEGIN"
+
+
+def start_statement(
+    conn: Any, session: DriverSession, effects: Effects, must_wrap: bool = False
+) -> PQGen[None]:
+    """Send all that must precede a statement. Raise if the statement itself must not be sent."""
+    limit = None if effects.unwinds or effects.finishes_prepared else current_limit() and conn._passed_limit()
+    if session.unsent_settings and not (limit and conn._autocommit):
+        yield from send_settings(conn, session)
+    # A refusal has to abort the transaction that the caller takes for begun, or what follows could commit.
+    if not (limit and conn._autocommit) and (begin := begin_command(conn, session, effects, must_wrap)):
+        session.activity.transaction_began()
+        conn._last_begin = begin, b""
+        yield from send(conn, session, session.opening(begin))
+        if conn._pipeline:
+            yield from conn._pipeline._sync_gen()
+        if conn._autocommit:
+            session.activity.wrap_began()
+            if conn._pipeline:
+                conn._pipeline.__class__ = _WrappingPipeline
+    if limit:
+        yield from deadline.refuse_statement(conn, session, limit)
+    if effects.commits:
+        yield from _before_commit(conn, session, writes_first=effects.writes)
+    if effects.count == 1 and (effects.commits or effects.finishes_prepared):
+        session.activity.commit_began(is_two_phase=effects.prepares_transaction or effects.finishes_prepared)
+    if session.pgconn.transaction_status != INERROR and (steps := session.statements.take_preamble(effects)):
+        yield from send(conn, session, steps)
+
+
+def after_statement(conn: Any, session: DriverSession) -> PQGen[None]:
+    """Put back the settings that a statement has undone, and end its wrap."""
+    pgconn, statements, pipeline = session.pgconn, session.statements, conn._pipeline
+    if pgconn.transaction_status == ACTIVE and not pipeline:  # its rows are still to come
+        return
+    last, steps = statements.last, []
+    is_idle = pgconn.transaction_status == IDLE and not pipeline
+    for name, (value, is_local) in statements.take_undone().items():
+        if not (is_idle and (is_local or session.is_shared)):
+            steps.append(set_sql(name, value, local=is_local or session.is_shared))
+    if last.begins:  # the transaction is the borrower's now
+        session.activity.wrap_ended()
+    if last.ends and session.local:
+        statements.command_sent()
+        if pipeline:
+            yield from pipeline._sync_gen()
+        if pgconn.transaction_status == INTRANS:  # AND CHAIN has begun another
+            steps = [*session.local.sets]
+    if steps:
+        yield from send(conn, session, steps)
+    if not pipeline:
+        yield from _end_wrap(conn, session)
+
+
+def after_failure(conn: Any, session: DriverSession) -> PQGen[None]:
+    """End the wrap of a statement that has raised. If only the client failed, it commits all the same."""
+    session.statements.take_undone()
+    if session.statements.last.begins:
+        session.activity.wrap_ended()
+    if not conn._pipeline and session.pgconn.transaction_status != ACTIVE:
+        yield from _end_wrap(conn, session)
+
+
+def commit(conn: Any, session: DriverSession, command: bytes) -> PQGen[PGresult | None]:
+    """Send a COMMIT or PREPARE TRANSACTION, and raise where psycopg would return as if it had worked."""
+    session.activity.wrap_ended()
+    yield from _before_commit(conn, session)
+    status = session.pgconn.transaction_status
+    if status == INTRANS and conn._pipeline is None and not session.is_open():
+        raise outcome.lost(session.close_detail)
+    watch = None if status == INERROR else conn._commit_watch
+    if status != INERROR:
+        session.activity.commit_began(is_two_phase=command != b"COMMIT")
+    if watch is not None:
+        watch.commit_began()
+    try:
+        result = yield from end_transaction(conn, session, command)
+    except psycopg.Error as error:
+        if watch is not None and outcome.is_verdict(error):
+            watch.commit_refused()
+        raise
+    if status == INERROR:  # the server answers ROLLBACK, with no error
+        session.statements.forget()
+        raise outcome.aborted()
+    return result
+
+
+def end_transaction(conn: Any, session: DriverSession, command: bytes) -> PQGen[PGresult | None]:
+    """Send a COMMIT or a ROLLBACK. Its own answer decides, whatever error follows that."""
+    conn._check_connection_ok()
+    steps = session.closing(command)
+    if conn._pipeline:
+        yield from send(conn, session, steps)
+        return None
+    pgconn, results = session.pgconn, list[PGresult]()
+    pgconn.send_query(b";".join(steps))
+    try:
+        yield from protocol.answers(pgconn, results)
+    except psycopg.OperationalError:
+        if not results:
+            raise
+    protocol.deliver_notifications(pgconn)
+    protocol.raise_first_error(pgconn, results[:1])
+    return results[0]
+
+
+def send(conn: Any, session: DriverSession, steps: Sequence[bytes]) -> PQGen[None]:
+    """Run statements of the pool's own in one round trip, or add them to the borrower's pipeline."""
+    conn._check_connection_ok()
+    if conn._pipeline:
+        for step in steps:
+            yield from psycopg.Connection._exec_command(conn, step)
+    elif session.is_shared and len(steps) > 1:  # some poolers refuse a SET among other statements
+        yield from protocol.pipelined(session.pgconn, steps)
+    else:
+        yield from protocol.exchange(session.pgconn, b";".join(steps))
+
+
+def send_settings(conn: Any, session: DriverSession) -> PQGen[None]:
+    """Apply the loan's `settings` in a round trip of their own."""
+    yield from send(conn, session, session.unsent_settings)
+    if conn._pipeline:
+        yield from conn._pipeline._sync_gen()
+    session.apply_with(session.loan_settings, are_sent=True)
+
+
+def _before_commit(conn: Any, session: DriverSession, writes_first: bool = False) -> PQGen[None]:
+    """Roll back and raise if it is too late to commit: for the caller's deadline, or on this server."""
+    pgconn, pipeline = session.pgconn, conn._pipeline
+    # In a pipeline, libpq's status is only as recent as the last Sync. And the statements ahead of the commit
+    # must be done before it is sent, or a cancel that is meant for them could hit it.
+    is_unsure = current_limit() or session.fence_reason or pgconn.transaction_status == INERROR
+    if pipeline and is_unsure and not conn._passed_limit():
+        yield from pipeline._sync_gen()
+        if pgconn.transaction_status == IDLE:  # in autocommit, that Sync was the commit
+            return
+    if current_limit() and (limit := conn._passed_limit()):
+        yield from deadline.refuse_commit(conn, session, limit)
+    if session.fence_reason and pgconn.transaction_status == INTRANS:
+        if writes_first or (yield from outcome.has_written(pgconn)):
+            session.statements.forget()
+            yield from conn._exec_command(b"ROLLBACK")
+            if pipeline:
+                yield from pipeline._sync_gen()
+            raise outcome.fenced(session.fence_reason)
+        session.statements.transaction_ended()
+
+
+def _end_wrap(conn: Any, session: DriverSession) -> PQGen[None]:
+    if not session.activity.is_wrapped:
+        return
+    session.activity.wrap_ended()
+    status = session.pgconn.transaction_status
+    if status == INTRANS:
+        yield from conn._exec_command(b"COMMIT")
+        if conn._pipeline:
+            yield from conn._pipeline._sync_gen()
+    elif status == INERROR:
+        with suppress(psycopg.OperationalError):  # the statement's own error says more
+            yield from conn._exec_command(b"ROLLBACK")
+            if conn._pipeline:
+                yield from conn._pipeline._sync_gen()
+
+
+class _WrappingPipeline(psycopg.Pipeline):
+    """A pipeline in autocommit, whose wrap ends at each Sync, as the server's own transaction would."""
+
+    def _enter_gen(self) -> PQGen[None]:
+        if (session := self._session()) and session.activity.is_wrapped:
+            yield from self._sync_gen()
+        yield from super()._enter_gen()
+
+    def _sync_gen(self) -> PQGen[None]:
+        yield from self._ending_wrap(super()._sync_gen())
+
+    def _exit_gen(self) -> PQGen[None]:
+        yield from self._ending_wrap(super()._exit_gen())
+
+    def _session(self) -> DriverSession | None:
+        return getattr(self._conn, "_session", None)
+
+    def _ending_wrap(self, sync: PQGen[None]) -> PQGen[None]:
+        session = self._session()
+        try:
+            yield from sync
+        except psycopg.Error as error:
+            if session and session.activity.is_wrapped and not (session.is_lost or outcome.is_goodbye(error)):
+                with suppress(psycopg.errors.PipelineAborted):  # older releases leave these unread
+                    yield from self._fetch_gen(flush=False)
+                session.statements.note_failure(error)
+                yield from _end_wrap(self._conn, session)
+            raise
+        if session:
+            yield from _end_wrap(self._conn, session)
