@@ -45,6 +45,15 @@ class Route(NamedTuple):
     candidates: list[Address]
 
 
+class _Retirement(NamedTuple):
+    """The start of a generation, which the pool has yet to be told of."""
+
+    generation: int
+    cut_at: float
+    #: Which server has replaced that of the older generations. Empty if none has.
+    replaced: str
+
+
 class PrimaryTracker:
     def __init__(
         self, pool: PoolLink, grace: float, timelines: dict[int, int], on_failover: Callable[[], object]
@@ -59,8 +68,12 @@ class PrimaryTracker:
         # The lock guards all that follows. Others may read the selector without it, and never change it.
         self.selector = PrimarySelector(timelines)
         self._generation = 0
-        #: Arguments for `PoolLink.retire`. They stay until it has been called, in case an interrupt strikes.
-        self._retirements: list[tuple[float, str, int]] = []
+        #: When a primary was first found.
+        self.first_found_at = math.inf
+        #: The last primary that was left before its successor took writes.
+        self._left: Primary | None = None
+        #: Each stays until it has been carried out, in case an interrupt strikes.
+        self._retirements: list[_Retirement] = []
         #: Lines to log once the lock is released.
         self._warnings: list[str] = []
 
@@ -96,12 +109,13 @@ class PrimaryTracker:
             last, reject_reason = selector.primary, selector.reject_reason(seen)
             if generation == self.generation:
                 selector.note_read_only(seen, Clock.now())
+                generation = self._leave_if_replaced(generation)
                 if reject_reason:
                     # Even an empty pool may have a router's check connected, which would go on vouching.
                     has_connections = selector.trusted is not None or self._pool.state.size > 0
                     selector.suspect(reject_reason)
                     if last and seen.is_same_server(last.identity) and has_connections:
-                        generation = self._retire(math.inf, "")
+                        generation = self._retire()
                 else:
                     if new is None:  # behind a pooler, the server can change under a connection
                         assert last is not None
@@ -128,11 +142,8 @@ class PrimaryTracker:
             for address in listed:
                 if address in seen:
                     selector.note_read_only(seen[address], Clock.now())
-            # A promoted server may be read-only still, and so not be chosen, when the old one must be left.
-            if (trusted := selector.trusted) and selector.is_stale(trusted.identity):
-                selector.suspect(selector.reject_reason(trusted.identity))
-                following = self._retire(self._grace, "another server has replaced the primary")
-                generation = following if is_current else generation
+            following = self._leave_if_replaced(generation)
+            generation = following if is_current else generation
             is_accepted = self._accept_read_only(has_no_rival)
             chosen = selector.choose(listed, seen, is_forced=is_forced)
             if is_found := chosen in seen:
@@ -153,6 +164,15 @@ class PrimaryTracker:
                 self._pool.reporter.log(logging.WARNING, f"not following {address}, which {why}")
         return generation
 
+    def _leave_if_replaced(self, generation: int) -> int:
+        """Leave a primary whose successor is still read-only, under the lock. Return the generation after."""
+        selector, last = self.selector, self.selector.primary
+        if last is None or last is self._left or not selector.is_stale(last.identity):
+            return generation
+        self._left = last
+        selector.suspect(selector.suspect_reason or selector.reject_reason(last.identity))
+        return self._retire("another server has replaced the primary")
+
     def _accept_read_only(self, has_no_rival: Callable[[Identity], bool]) -> bool:
         """Settle for a read-only server if no switchover seems to be coming, under the lock. Return if so."""
         spell = self.selector.read_only
@@ -169,6 +189,7 @@ class PrimaryTracker:
         """Make `new` the primary, under the lock. Return any failover, and the generation after it."""
         old = self.selector.primary
         failover = self.selector.follow(new, listed)
+        self.first_found_at = min(self.first_found_at, Clock.now())
         was_read_only = bool(old and old.identity.refusal)
         if new.identity.refusal and not was_read_only:
             self._warnings.append(
@@ -176,28 +197,36 @@ class PrimaryTracker:
                 "Reads go on there, and writes get the server's error. Its disk may be full."
             )
         if failover:
-            return failover, self._retire(self._grace, f"the primary moved to {new.address}")
+            return failover, self._retire(f"the primary moved to {new.address}")
         if old and not old.identity.is_same_server(new.identity) and self._pool.state.size:
-            return None, self._retire(math.inf, "")  # it restarted
+            return None, self._retire()  # it restarted
         if was_read_only and not new.identity.refusal:
             self._warnings.append(f"{new.address} takes writes again")
-            return None, self._retire(math.inf, "")  # a session may have to log in again to learn that
+            return None, self._retire()  # a session may have to log in again to learn that
         return None, generation
 
-    def _retire(self, grace: float, why: str) -> int:
-        """Begin a new generation, under the lock, and return it."""
+    def _retire(self, replaced: str = "") -> int:
+        """Begin a new generation, under the lock, and return it.
+
+        If a clause says that the server has been `replaced`, its loans are fenced, and cut after their grace.
+        """
         generation = self.generation + 1
-        self._retirements.append((Clock.now() + grace, why, generation))
+        cut_at = Clock.now() + self._grace if replaced else math.inf
+        self._retirements.append(_Retirement(generation, cut_at, replaced))
         self._generation = generation
         return generation
 
     def _act(self, failover: Failover | None) -> None:
         """Tell the pool what was decided under the lock."""
-        pool = self._pool
+        pool, retirements = self._pool, self._retirements.copy()
+        # The fence comes before any sign of the failover: the count, or a loan on the new primary.
+        for retirement in retirements:
+            self._fence(retirement)
         if failover:
             pool.state.count("failovers")
-        for retirement in self._retirements.copy():
-            pool.retire(*retirement)  # doing it twice does no harm
+        for retirement in retirements:  # doing one twice does no harm
+            pool.retire(retirement.cut_at, retirement.replaced, retirement.generation)
+            self._fence(retirement)  # a connect may have ended meanwhile. One that ends later is never lent.
             with suppress(ValueError):
                 self._retirements.remove(retirement)
         while self._warnings:
@@ -212,3 +241,10 @@ class PrimaryTracker:
             )
             # A listener may want a connection, which this thread is needed to get.
             threads.start_or_call(pool.reporter.thread_name("event"), emit)
+
+    def _fence(self, retirement: _Retirement) -> None:
+        """Fence every session of a replaced server, whether it is idle, lent or about to be lent."""
+        if retirement.replaced:
+            for entry in self._pool.state.snapshot().entries:
+                if entry.generation < retirement.generation:
+                    entry.resource.fence(retirement.replaced)
