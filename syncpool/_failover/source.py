@@ -38,8 +38,14 @@ class Standbys(Protocol):
     def promoted(self) -> Iterable[Address]:
         """Return more addresses at which to look for the primary."""
 
-    def before_write(self, deadline: float) -> None:
-        """Wait a little for any overdue checks of the standbys, since one may have been promoted."""
+    def start_checks(self) -> None:
+        """Start to check the standbys, if that has stopped."""
+
+    def are_checked(self) -> bool:
+        """Return whether the checks are running, and have had their chance to find a promoted standby."""
+
+    def await_checks(self, deadline: float) -> None:
+        """Wait until they have had it, for at most half of the time to `deadline`."""
 
     def after_failover(self) -> None: ...
 
@@ -88,8 +94,9 @@ class PrimarySource(ServerSource):
         return self._open(attempt, self.read_target(), None)
 
     def before_checkout(self, deadline: float) -> None:
-        if self._policy.standbys:
-            self._policy.standbys.before_write(deadline)
+        if standbys := self._policy.standbys:
+            standbys.start_checks()
+            standbys.await_checks(deadline)
         state, now = self._pool.state, Clock.now()
         # Half of the caller's time is kept back, so that a hung lookup fails nobody.
         limit = now + min((deadline - now) / 2, ROUND_TIME)
@@ -131,7 +138,9 @@ class PrimarySource(ServerSource):
         is_current = (
             verdict.generation == self.tracker.generation and asked_at > self._pool.state.suspect_before
         )
-        if is_current and not verdict.reject_reason:
+        # A stale primary answers like any other. So each checkout waits until the standbys are checked.
+        standbys = self._policy.standbys
+        if is_current and not verdict.reject_reason and (standbys is None or standbys.are_checked()):
             # From the answer on: the question may have waited in a pooler's queue.
             self.probe_due = min(Clock.now() + self._policy.check_interval, self.monitor.fresh_until)
         return verdict
@@ -150,11 +159,16 @@ class PrimarySource(ServerSource):
         try:
             if on_login is None:
                 return dialer.open_bare(target, admit)
-            return dialer.open_session(target, on_login=on_login, admit=admit)
+            session = dialer.open_session(target, on_login=on_login, admit=admit)
         except psycopg.Error as error:
             if not isinstance(error, ConnectionRejected):
                 self.tracker.suspect(f"can't be reached ({one_line(error)})", attempt.generation)
             raise
+        # A standby can be compared only with a primary that has been found, which this connect may be the
+        # first to do. If one has been promoted, the wait ends in a new generation, and this is never lent.
+        if self._policy.standbys:
+            self._policy.standbys.await_checks(Clock.now() + self._pool.options.timeout)
+        return session
 
     def _route(self, attempt: Attempt, target: Target) -> tuple[Address, Target]:
         """Return where to connect, after a round unless all is as it was at the last one."""

@@ -29,7 +29,7 @@ from .._runtime.worker import Inbox
 from ..errors import ConnectionRejected, one_line
 from .lag import NO_HISTORY, Sample
 from .progress import ask_through_pool
-from .replica import CHECK_NOW, Replica
+from .replica import CHECK_NOW, WENT_BACK, Replica
 
 #: The least time between checks of a replica that has yet to replay the newest sample.
 SOON = 0.02
@@ -213,10 +213,11 @@ class ReplicaCheck(Check):
     def check(self) -> float:
         history = self._sampler.history  # a sample taken after the question would seem not to be replayed
         self.connection.reader.by_snapshot |= history.is_of_snapshots
+        furthest = self._replica.status.furthest  # a read may raise it during the question
         progress = self.connection.progress(self.failed)
         assert self.connection.session is not None
         replica, server, address = self._replica, progress.server, self.connection.session.address
-        replica.found(address, server)
+        replica.found(address, progress)
         selector = self._sampler.source.tracker.selector
         primary, timeline = selector.primary, selector.timelines.get(server.cluster)
         if primary and primary.identity.cluster != server.cluster:
@@ -228,6 +229,8 @@ class ReplicaCheck(Check):
             replica.rule_out("promoted", "is not a standby")
             if server.timeline > timeline or (primary is None and server.timeline == timeline):
                 self._nominate(address)
+        elif progress.lsn < min(furthest, replica.status.furthest):  # `found` lowers it for another server
+            replica.rule_out("down", WENT_BACK)
         elif not (server.cluster and (progress.shares_storage or (timeline and server.timeline))):
             replica.rule_out("unknown", _HISTORY_WITHHELD, warn=True)
         elif server.timeline != timeline and not progress.shares_storage:

@@ -58,9 +58,18 @@ class RouterStandbys:
     def promoted(self) -> Iterable[Address]:
         return self._promoted.copy().values()
 
-    def before_write(self, deadline: float) -> None:
+    def start_checks(self) -> None:
         if router := self._router():
-            router.monitor().wake(deadline, to_read=False)
+            router.monitor().wake()
+
+    def are_checked(self) -> bool:
+        if (router := self._router()) is None:
+            return True
+        return (monitor := router.existing()) is not None and monitor.has_checked_roles()
+
+    def await_checks(self, deadline: float) -> None:
+        if (router := self._router()) and (monitor := router.existing()):
+            monitor.await_roles(deadline)
 
     def after_failover(self) -> None:
         if (router := self._router()) and (monitor := router.existing()):

@@ -71,8 +71,8 @@ class ReplicaMonitor:
         self._turn += 1
         return self._turn
 
-    def wake(self, deadline: float, *, to_read: bool) -> None:
-        """Start the checks if they have stopped, and wait a little for their first results."""
+    def wake(self) -> None:
+        """Start the checks if they have stopped."""
         if self.replicas and not all(worker.start() for worker in self._workers):
             return  # reads go to the primary until the threads can start
         now = Clock.now()
@@ -85,11 +85,26 @@ class ReplicaMonitor:
                 self.woke_at = self._stepped_at = now
                 self._check_now()
             self.is_awake, self._used_at = True, now
-        limit = min(self.woke_at + (WARM_UP if to_read else WARM_UP / 4), now + (deadline - now) / 2)
-        for _ in range(int(max(0.0, limit - now) / POLL)):
-            if self._has_warmed_up(to_read) or Clock.now() >= limit:
-                return
-            time.sleep(POLL)
+
+    def await_lag(self, deadline: float) -> None:
+        """Start the checks if they have stopped, and wait a little for a replica that can serve."""
+        self.wake()
+        _wait_until(self._has_measured_lag, self.woke_at + WARM_UP, deadline)
+
+    def await_roles(self, deadline: float) -> None:
+        """Wait a little for the checks to show whether a replica has been promoted, if they can yet."""
+        if self.is_awake and self._comparable_since() < math.inf and not self.has_checked_roles():
+            for replica in self.replicas:
+                replica.source.inbox.put(CHECK_NOW)
+            _wait_until(self.has_checked_roles, self._comparable_since() + WARM_UP, deadline)
+
+    def has_checked_roles(self) -> bool:
+        """Return whether each replica has been compared with the primary, or has had its time to answer."""
+        since = self._comparable_since()
+        is_overdue = Clock.now() >= since + WARM_UP
+        return all(
+            self.is_awake and (is_overdue or each.source.checked_at >= since) for each in self.replicas
+        )
 
     def count_fallback(self, reason: Fallback) -> None:
         with self._lock:
@@ -111,14 +126,18 @@ class ReplicaMonitor:
             for worker in self._workers:
                 worker.wake(CHECK_NOW)
 
-    def _has_warmed_up(self, to_read: bool) -> bool:
+    def _comparable_since(self) -> float:
+        """Return since when the checks have run with a primary to compare with. Infinite if there is none."""
+        return max(self.woke_at, self.primary_source.tracker.first_found_at)
+
+    def _has_measured_lag(self) -> bool:
         sources, tried_at = [replica.source for replica in self.replicas], self.sampler.tried_at
-        if to_read and any(source.status.can_serve(Clock.now()) for source in sources):
+        if any(source.status.can_serve(Clock.now()) for source in sources):
             return True
         if sources and tried_at < self.woke_at:
             return False
         return all(
-            source.checked_at >= tried_at + (CATCH_UP if to_read and source.status.role == "replica" else 0)
+            source.checked_at >= tried_at + (CATCH_UP if source.status.role == "replica" else 0)
             for source in sources
         )
 
@@ -148,3 +167,13 @@ class ReplicaMonitor:
             if self.is_awake and (has_loans or loans != self._loans):
                 self._used_at, self._loans = now, loans
             self.is_awake &= now < self._used_at + self._idle_after
+
+
+def _wait_until(condition: Callable[[], bool], limit: float, deadline: float) -> None:
+    """Wait for the condition, but not past `limit`, nor for more than half of the time to `deadline`."""
+    now = Clock.now()
+    limit = min(limit, now + (deadline - now) / 2)
+    for _ in range(int(max(0.0, limit - now) / POLL)):
+        if condition() or Clock.now() >= limit:
+            return
+        time.sleep(POLL)

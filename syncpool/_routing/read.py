@@ -57,7 +57,7 @@ class Read:
                     return outcome
                 reason, untried = outcome, [other for other in untried if other is not replica]
             elif may_wake:
-                monitor.wake(deadline, to_read=True)
+                monitor.await_lag(deadline)
             else:
                 return self._fall_back(monitor, options, site, reason, deadline)
             may_wake, now = False, min(Clock.now(), deadline)
@@ -150,6 +150,7 @@ def _ask_about(replica: Replica, server: Identity, token: Position, deadline: fl
     progress = ask_through_pool(replica.local, min(_halfway_to(deadline), Clock.now() + MAX_PROBE_TIMEOUT))
     if progress is None or not replica.source.is_still(server, progress.server.started):
         return "unavailable"
+    replica.source.note_replayed(progress)
     return None if _has_replayed(progress.server, progress.lsn, token) else "behind_token"
 
 
@@ -163,9 +164,7 @@ def _states(monitor: ReplicaMonitor) -> str:
     """Return a line on each replica, and one on the primary if its position can't be read."""
     lines = []
     for replica in monitor.replicas:
-        status = replica.source.status
-        lag = f"is {status.lag.at(Clock.now()):.1f} s behind"
-        lines.append(f"{replica.pool.name} {lag if status.role == 'replica' else status.why}")
+        lines.append(f"{replica.pool.name} {replica.source.status.describe(Clock.now())}")
     if failure := monitor.sampler.failure:
         lines.append(f"the primary's position can't be read: {failure}")
     return "".join(f"\n  {line}" for line in lines)

@@ -2,6 +2,10 @@
 
 Every connection goes to the very server that is measured, which is a stronger thing than its name. Behind a
 transaction pooler a connection has no server of its own, so there each transaction is checked.
+
+When one of a standby's backends crashes, the server keeps its identity, but its replay may start again from
+an earlier position. The crash ends every session. So what has been measured holds for any session that is
+alive, provided that none is opened while the server is behind the furthest position that it has shown.
 """
 
 from __future__ import annotations
@@ -19,9 +23,10 @@ from .._core.breaker import ConnectFailure
 from .._core.local import LocalPool
 from .._core.records import Attempt
 from .._core.source import PoolLink, ServerSource
-from .._postgres import addresses, server
+from .._postgres import addresses, positions, server
 from .._postgres.addresses import Address
 from .._postgres.dialer import OnLogin
+from .._postgres.positions import Progress
 from .._postgres.server import Identity
 from .._postgres.session import Session
 from .._postgres.target import Target
@@ -39,6 +44,7 @@ from .lag import Lag
 CHECK_NOW = object()
 #: How long an address is left after it has gone back and forth between servers.
 BALANCED_FOR = 600.0
+WENT_BACK = "has restarted after a crash, and has yet to replay all that it had before"
 BALANCED = (
     "has an address that leads to several servers behind a transaction pooler, so that a measure of one says "
     "nothing of the next transaction. List each replica on its own, not a load balancer"
@@ -56,6 +62,15 @@ class ReplicaStatus(NamedTuple):
     lag: Lag = Lag()
     #: Until then it serves reads on the router's own `max_lag`.
     healthy_until: float = -math.inf
+    #: The furthest WAL position at which this server has been seen. 0 if it is measured by snapshots.
+    furthest: int = 0
+
+    def describe(self, now: float) -> str:
+        """Return a clause that says how far behind it is, or why it is not used."""
+        if self.role != "replica":
+            return self.why
+        lag = self.lag.at(now)
+        return f"is {lag:.1f} s behind" if lag < math.inf else "is waiting for its lag to be measured again"
 
     def can_serve(self, now: float, max_lag: float | None = None) -> bool:
         """Return whether it is fresh enough for a read, on `max_lag` or else on the router's own."""
@@ -94,7 +109,7 @@ class ReplicaSource(ServerSource):
         status = self.status
         assert status.address and status.identity  # nobody borrows before the first check
         is_shared = self._pool.options.pooler == "transaction"
-        admit = None if is_shared else partial(_admit, status.identity, target.connect_timeout)
+        admit = None if is_shared else partial(self._admit, status.identity, target.connect_timeout)
         target = addresses.aimed(target, status.address)
         session = self._pool.dialer.open_session(target, on_login=on_login, admit=admit)
         session.make_read_only()
@@ -118,16 +133,26 @@ class ReplicaSource(ServerSource):
     def checked(self, started_at: float) -> None:
         self.checked_at = started_at
 
-    def found(self, address: Address, identity: Identity) -> None:
+    def found(self, address: Address, progress: Progress) -> None:
         """Record which server a check has reached. Connections to any other are retired."""
+        identity = progress.server
         self._note_start_time(identity.started)
         with self._lock:
             old = self.status
             is_other = old.identity is not None and not old.identity.is_same_server(identity)
-            self.status = (old.unmeasured() if is_other else old)._replace(address=address, identity=identity)
+            furthest = progress.lsn if is_other or progress.snapshot else max(old.furthest, progress.lsn)
+            kept = old.unmeasured() if is_other else old
+            self.status = kept._replace(address=address, identity=identity, furthest=furthest)
         # No read can choose the replica until this same thread has measured it, which comes after this.
         if is_other:
             self._pool.retire()
+
+    def note_replayed(self, progress: Progress) -> None:
+        """Record a position that a read has asked for, and is about to rely on."""
+        with self._lock:
+            old = self.status
+            if old.identity and old.identity.is_same_server(progress.server):
+                self.status = old._replace(furthest=max(old.furthest, progress.lsn))
 
     def measured(self, lag: Lag, max_lag: float) -> None:
         with self._lock:
@@ -171,6 +196,22 @@ class ReplicaSource(ServerSource):
             self.inbox.put(CHECK_NOW)
         return started == expected.started
 
+    def _admit(self, expected: Identity, timeout: float, session: Session) -> None:
+        """Raise unless a new session's server is the one that was measured, and has not gone back since."""
+        furthest, deadline = self.status.furthest, Clock.now() + timeout
+        if furthest:
+            found = positions.progress(session, deadline)
+        else:  # the server may withhold its position
+            found = Progress(server.identify(session, deadline), 0)
+        if not found.server.is_same_server(expected):
+            raise psycopg.OperationalError(
+                "the address led to another server than the one that was measured. If it is a load "
+                "balancer's, list each replica on its own."
+            )
+        if found.lsn < furthest:
+            self.rule_out("down", WENT_BACK)
+            raise psycopg.OperationalError(f"the replica {WENT_BACK}")
+
     def _note_start_time(self, started: str) -> None:
         """Look for a load balancer. A server that restarted never answers again, so none may come back."""
         if self._pool.options.pooler != "transaction":
@@ -197,11 +238,3 @@ class Replica(NamedTuple):
     pool: ConnectionPool[Any]
     local: LocalPool
     source: ReplicaSource
-
-
-def _admit(expected: Identity, timeout: float, session: Session) -> None:
-    if not server.identify(session, Clock.now() + timeout).is_same_server(expected):
-        raise psycopg.OperationalError(
-            "the address led to another server than the one that was measured. If it is a load balancer's, "
-            "list each replica on its own."
-        )

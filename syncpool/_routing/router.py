@@ -215,7 +215,7 @@ class Router(Generic[Conn]):
         for pool in self._replicas:
             handle_of(pool).allow_use()
         self._primary.open(wait, timeout)
-        self._handle.monitor().wake(within_deadline(Clock.now() + (timeout if wait else 0)), to_read=True)
+        self._handle.monitor().await_lag(within_deadline(Clock.now() + (timeout if wait else 0)))
 
     def close(self, timeout: float = 5.0) -> None:
         """Close every pool for good.

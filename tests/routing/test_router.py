@@ -358,3 +358,15 @@ def test_check_that_a_close_overtakes_reports_no_outage(route, caplog, monkeypat
     closed.set()
     asked[0].join()
     assert "can't read" not in caplog.text
+
+
+def test_replica_whose_lag_is_not_known_is_not_said_to_be_infinitely_behind(cluster, route):
+    standby = cluster.standbys[0]
+    with Relay((standby.host, standby.port)) as relay:
+        router = route([login(standby, port=relay.port)])
+        reads_reach(router, standby)
+        until(lambda: not router._handle.monitor().is_awake and len(backends(standby)) == 1)
+        relay.hang_new = True
+        with pytest.raises(NoReplica, match="replica-1 is waiting for its lag to be measured again"):
+            served_by(router, fallback=False, timeout=0)
+        router.close()
