@@ -7,7 +7,7 @@ from contextlib import suppress
 import psycopg
 import pytest
 
-from syncpool import NoReplica
+from syncpool import CloseReason, NoReplica
 
 from ..helpers import one, until
 from .conftest import login, roles, served_by
@@ -80,8 +80,9 @@ def test_read_does_not_rely_on_its_own_question_from_before_the_crash(cluster, r
     acquire = local.acquire
 
     def after_a_crash(*args):
+        # With no connection left to die, nothing tells the check of the crash.
+        local.connector.discard_all(local.state.reserve_idle(list), CloseReason.IDLE)
         crash(standby)
-        local.state.retire()  # nothing then tells the check that a connection has died
         return acquire(*args)
 
     monkeypatch.setattr(local, "acquire", after_a_crash)
