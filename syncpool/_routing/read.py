@@ -93,7 +93,10 @@ class Read:
         reason = "unavailable"
         try:
             if replica.local.options.pooler != "transaction" or pin(
-                conn, partial(replica.source.is_still, status.identity), _halfway_to(deadline)
+                conn,
+                partial(replica.source.is_still, status.identity),
+                replica.source.status.furthest,
+                _halfway_to(deadline),
             ):
                 if not replica.source.status.can_serve(Clock.now(), self.max_lag):
                     reason = "lagging"  # it fell behind during the wait

@@ -191,7 +191,8 @@ class ReplicaSource(ServerSource):
 
     def is_still(self, expected: Identity, started: str) -> bool:
         """Take note of the server that answered, by its start time. Return whether it is the expected one."""
-        self._note_start_time(started)
+        if started:  # a server whose replay has gone back gives none
+            self._note_start_time(started)
         if started != expected.started:
             self.inbox.put(CHECK_NOW)
         return started == expected.started

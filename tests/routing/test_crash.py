@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from syncpool import CloseReason, NoReplica
+from testbed import PgBouncer
 
 from ..helpers import one, until
 from .conftest import login, roles, served_by
@@ -102,3 +103,14 @@ def test_replica_is_left_until_it_has_replayed_what_it_had(cluster, route, stand
         count(router, fallback=False)
     standby.alter(recovery_min_apply_delay="0")
     until(lambda: served_by(router) == standby.port)
+
+
+def test_transaction_pooler_does_not_hide_the_crash(cluster, route, standby):
+    write_and_replay(cluster, standby)
+    token = token_for_now(cluster)
+    with PgBouncer(standby, "transaction", server_login_retry="0") as bouncer:
+        router = route([bouncer.conninfo()], pooler="transaction", **UNWATCHED)
+        settle(router)
+        crash(standby)
+        assert count(router, after=token) == 1
+        router.close()
