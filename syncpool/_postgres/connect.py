@@ -111,6 +111,7 @@ def _set_up_shared(session: Session, target: Target, options: Options) -> None:
     if "prepare_threshold" not in target.kwargs:
         session.conn.prepare_threshold = None
     if options.configure:
+        session.conn.cursor_factory = pooled_cursor(session.conn.cursor_factory)  # which refuses lasting SQL
         try:
             _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
         except OutlivesTransaction as error:

@@ -28,6 +28,7 @@ from .._sql import reader
 from ..errors import CommitOutcomeUnknown, ConnectionClosed, DeadlineExceeded
 from ..events import CloseReason
 from . import deadline, outcome, protocol, template, transactions
+from .cursor import IS_POOLED, pooled_cursor
 from .private_names import closed_pgconn
 from .protocol import IDLE, NEVER, UNKNOWN
 from .session import DriverSession, LoanRecord
@@ -41,7 +42,6 @@ NO_STATEMENTS = Statements(_NO_CONNECTION)
 
 #: How to make each of `template.COPIES`.
 _COPIERS: dict[str, Callable[[PooledConnection], object]] = {
-    "adapters": lambda conn: AdaptersMap(conn._adapters),
     "_notice_handlers": lambda conn: [*conn._configured_handlers[0]],
     "_notify_handlers": lambda conn: [*conn._configured_handlers[1]],
     "_notifies_backlog": lambda conn: deque(),
@@ -52,8 +52,6 @@ _HARMLESS_WAITS = ("notifies", "exchange", "_enter_gen", "_rollback_gen", "send_
 #: Waits for a plain answer, which anyone can read to its end.
 _PLAIN_WAITS = ("_execute_gen", "_commit_gen", "_rollback_gen", "_enter_gen", "_exit_gen", "exchange")
 _OK = int(pq.ConnStatus.OK)
-#: The first waits of a stream() and of a COPY, on a cursor that the connection did not make.
-_UNSEEN_WAITS = ("_stream_send_gen", "_start_copy_gen")
 #: What the server says of a statement that can't run in a transaction, or that tries to end one.
 _NOT_IN_TRANSACTION = ("25001", "2D000")
 
@@ -95,9 +93,6 @@ class _Copy:
     def __get__(self, conn: PooledConnection | None, owner: type) -> Any:
         if conn is None:
             return self
-        # A new cursor reads `adapters` only to make its own copy, so the loan needs none for that.
-        if sys._getframe(1).f_code is _NEW_CURSOR and self._attribute == "adapters":
-            return conn._adapters
         return conn.__dict__.setdefault(self._attribute, self._copy_for(conn))
 
 
@@ -143,6 +138,17 @@ class PooledConnection(psycopg.Connection[Any]):
         # the encoding and time zone from it.
         return psycopg.ConnectionInfo(_NO_CONNECTION if self._live_session() is None else self.pgconn)
 
+    @property
+    def adapters(self) -> AdaptersMap:
+        own: AdaptersMap | None = self.__dict__.get("adapters")
+        if (caller := sys._getframe(1)).f_code is not _NEW_CURSOR:
+            return own or self.__dict__.setdefault("adapters", AdaptersMap(self._adapters))
+        # A new cursor reads this to make its own copy, so the loan needs none for that. This is also the only
+        # place where a cursor that is made by hand, as in `ClientCursor(conn)`, can be made one of ours.
+        if not hasattr(cursor := caller.f_locals["self"], IS_POOLED):
+            cursor.__class__ = pooled_cursor(type(cursor))
+        return own or cast(AdaptersMap, self._adapters)
+
     def fileno(self) -> int:
         self._check_connection_ok()
         return self.pgconn.socket
@@ -177,8 +183,6 @@ class PooledConnection(psycopg.Connection[Any]):
         try:
             if name == "_stream_fetchone_gen":
                 activity.stream_began()
-            elif name in _UNSEEN_WAITS:
-                statements.admit_unseen(is_copy=name == "_start_copy_gen")
             try:
                 value = self._drive(session, gen, *args, **kwargs)
             except Exception as error:
@@ -354,7 +358,7 @@ class PooledConnection(psycopg.Connection[Any]):
         if command.startswith((b"COMMIT PREPARED", b"ROLLBACK PREPARED")):
             session.activity.commit_began(is_two_phase=True)
             if command.startswith(b"COMMIT"):
-                session.statements.admit_unseen(is_copy=False)
+                session.statements.write_began()
         if not command.startswith(b"BEGIN"):
             return (yield from gen)
         yield from transactions.send(self, session, session.opening(command))

@@ -21,7 +21,10 @@ from .._sql.reader import NOTHING, Effects
 from . import deadline, libpq, protocol, transactions
 from .protocol import COMMAND_OK, FATAL_ERROR, IDLE
 from .session import DriverSession
-from .statements import is_stale
+from .statements import Statements, is_stale
+
+#: An attribute that only the classes from `pooled_cursor` have.
+IS_POOLED = "_is_pooled_cursor"
 
 _PREPARED, _UNPREPARED = Prepare.YES, Prepare.NO  # enum members are slow to look up
 _QUERIES = ("select", "insert", "update", "delete", "with")
@@ -29,25 +32,34 @@ _DATE_TYPES = [psycopg.postgres.types[name].oid for name in ("date", "timestamp"
 
 
 def pooled_cursor(factory: Any) -> Any:
-    """Return a subclass of a `cursor_factory` that runs statements in this way, if one can be made."""
-    is_plain = (
-        isinstance(factory, type) and getattr(factory, "_execute_gen", None) is psycopg.Cursor._execute_gen
-    )
-    return _subclass(factory) if is_plain else factory
+    """Return a subclass of a cursor class that runs statements in this way. A function is left as it is."""
+    is_plain = isinstance(factory, type) and issubclass(factory, psycopg.Cursor)
+    return _subclass(factory) if is_plain and not hasattr(factory, IS_POOLED) else factory
 
 
 @lru_cache(maxsize=256)  # OpenTelemetry makes a class for each connection
 def _subclass(base: Any) -> Any:
     def _convert_query(cursor: Any, query: Any, params: Any = None) -> Any:
         converted = base._convert_query(cursor, query, params)
-        if (session := getattr(cursor._conn, "_session", None)) is not None:
-            session.statements.admit(converted)
-            if session.local and session.local.changes_dates:
-                # A loader reads the format when it is made, and the rows may be loaded after the commit.
-                for oid in _DATE_TYPES:
-                    for format in pq.Format:
-                        cursor._tx.get_loader(oid, format)
+        if isinstance(statements := cursor._conn._prepared, Statements):
+            statements.admit(converted)
+        session = getattr(cursor._conn, "_session", None)
+        if session is not None and session.local and session.local.changes_dates:
+            # A loader reads the format when it is made, and the rows may be loaded after the commit.
+            for oid in _DATE_TYPES:
+                for format in pq.Format:
+                    cursor._tx.get_loader(oid, format)
         return converted
+
+    def _get_prepared(cursor: Any, query: Any, prepare: bool | None = None) -> Any:
+        conn = cursor._conn
+        if (
+            conn._pipeline
+            and isinstance(statements := conn._prepared, Statements)
+            and statements.last.changes
+        ):
+            statements.admit(query)  # executemany() converts it once, and then gives it new parameters
+        return base._get_prepared(cursor, query, prepare)
 
     def _check_results(cursor: Any, results: list[PGresult]) -> None:
         if len(results) > 1 and (session := getattr(cursor._conn, "_session", None)) is not None:
@@ -69,9 +81,13 @@ def _subclass(base: Any) -> Any:
             cursor, params_seq, lambda rows: base._executemany_gen_pipeline(cursor, query, rows, returning)
         )
 
-    methods = _convert_query, _check_results, _stream_send_gen, _start_copy_gen, _executemany_gen_pipeline
-    members = {method.__name__: method for method in (*methods, _execute_gen)}
-    return type(base)(base.__name__, (base,), {**members, "__slots__": (), "__module__": base.__module__})
+    methods = [_convert_query, _get_prepared, _check_results, _stream_send_gen, _start_copy_gen]
+    members = {method.__name__: method for method in (*methods, _executemany_gen_pipeline)}
+    if base._execute_gen is psycopg.Cursor._execute_gen:
+        members["_execute_gen"] = _execute_gen
+    return type(base)(
+        base.__name__, (base,), {**members, IS_POOLED: True, "__slots__": (), "__module__": base.__module__}
+    )
 
 
 def _execute_gen(

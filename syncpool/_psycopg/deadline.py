@@ -191,7 +191,7 @@ def _may_have_committed(session: DriverSession) -> bool:
     statements, activity = session.statements, session.activity
     if statements.last.commits:
         return statements.last.count > 1 and statements.is_write_pending
-    return statements.may_commit_unseen and not (activity.in_transaction or activity.is_wrapped)
+    return statements.last.is_procedure and not (activity.in_transaction or activity.is_wrapped)
 
 
 def _after_vain_cancel(conn: Any, session: DriverSession, cancels: _Cancels, wait: str) -> PQGen[None]:

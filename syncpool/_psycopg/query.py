@@ -12,7 +12,7 @@ from psycopg.pq.abc import PGresult
 
 from . import protocol, tracers
 from .connection import PooledConnection
-from .cursor import pooled_cursor, run_alone
+from .cursor import run_alone
 
 
 def run_statement(conn: PooledConnection, query: Any, params: Params | None, resets: bool) -> list[Any]:
@@ -23,13 +23,12 @@ def run_statement(conn: PooledConnection, query: Any, params: Params | None, res
     cursor = conn.cursor()
     if conn._autocommit or conn._get_tx_start_command() == b"BEGIN":
         conn._autocommit = True
-        inner: Any = tracers.unwrap(cursor)
         if _is_unobserved(type(cursor)):
-            inner.__class__ = pooled_cursor(inner.__class__)
             conn.wait(run_alone(cursor, query, params, resets=resets))
         else:
             # Its `execute` may run more statements than this one, so the reset waits for the loan's end.
-            inner.__class__ = _pipelining(pooled_cursor(inner.__class__))
+            inner: Any = tracers.unwrap(cursor)
+            inner.__class__ = _pipelining(inner.__class__)
             cursor.execute(query, params)
     else:  # `configure` chose an isolation level or read-only mode, which only a BEGIN carries
         cursor.execute(query, params)

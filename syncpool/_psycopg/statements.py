@@ -13,7 +13,7 @@ from psycopg.abc import Buffer
 from psycopg.pq.abc import PGconn
 
 from .._sql import reader
-from .._sql.reader import NOTHING, UNSEEN, Change, Effects
+from .._sql.reader import NOTHING, Change, Effects
 from .._sql.settings import IDENTITY, affects_plans, affects_statements
 from . import protocol
 
@@ -60,10 +60,7 @@ class Statements(PrepareManager):
         self._loan_settings: Mapping[str, str] = {}
         #: What the SQL that was last sent through a cursor may do.
         self.last = NOTHING
-        self._admitted: Query | None = None
         self._was_last_prepared = False
-        #: That SQL may have committed, though it then failed.
-        self.may_commit_unseen = False
         #: The settings that it takes back to their defaults, each with its value and whether that is local.
         self.undone: dict[str, tuple[str, bool]] = {}
         #: The loan may have written: by now, before the last statement, and in the open transaction.
@@ -90,11 +87,6 @@ class Statements(PrepareManager):
 
     def get(self, query: Query, prepare: bool | None = None) -> tuple[Prepare, bytes]:
         """Return whether to prepare a statement, and its name. One that is prepared counts as used."""
-        if query is not self._admitted:  # from a cursor that was not made by the connection
-            self.admit(query)
-            self.may_commit_unseen |= self.last.writes and not query.params
-        elif self.last.changes:  # executemany() has new parameters for it
-            self.admit(query)
         if prepare is False or self.prepare_threshold is None or self.scope is UNSETTLED:
             self._was_last_prepared = False
             return _UNPREPARED, b""
@@ -132,15 +124,13 @@ class Statements(PrepareManager):
             self.notice_new_dates()
         if effects.touches_session or effects.controls:
             self._follow(effects, [change.bind(query.params) for change in effects.changes])
-        self.last, self._admitted, self._was_last_prepared = effects, query, False
-        self.may_commit_unseen, self._had_written = effects.is_procedure, self.has_written
+        self.last, self._was_last_prepared, self._had_written = effects, False, self.has_written
         if effects.writes:
             self.has_written = self.is_write_pending = True
 
-    def admit_unseen(self, *, is_copy: bool) -> None:
-        """Note that a stream() or a COPY is about to be sent whose text the pool is not shown."""
-        self.last, self.may_commit_unseen = UNSEEN, is_copy
-        self.has_written = self.is_write_pending = True
+    def write_began(self) -> None:
+        """Note that a write is waiting for its commit."""
+        self.is_write_pending = True
 
     def transaction_ended(self) -> None:
         """Note that no write is waiting for a commit."""
@@ -220,7 +210,7 @@ class Statements(PrepareManager):
 
     def command_sent(self) -> None:
         """Note that psycopg is sending a command of its own, such as COMMIT."""
-        self.last, self.may_commit_unseen, self._was_last_prepared = NOTHING, False, False
+        self.last, self._was_last_prepared = NOTHING, False
 
     @contextmanager
     def recording(self, transcript: list[bytes]) -> Iterator[None]:
@@ -240,7 +230,7 @@ class Statements(PrepareManager):
     def detach(self) -> None:
         """Forget what a connection object has set, and the statement that it sent last."""
         self.prepare_threshold, self.prepared_max = self._configured_limits
-        self.last, self._admitted = NOTHING, None
+        self.last = NOTHING
 
     def loan_ended(self) -> None:
         self.has_written = self.is_write_pending = False

@@ -13,7 +13,7 @@ OWN_SLOTS = ("_session", "_checkout", "_pool")
 #: These lead to the session, so reading one marks it as used.
 LINKS = ("pgconn", "lock", "_prepared")
 #: A loan gets a copy of each of these, if it reads it.
-COPIES = ("adapters", "_notice_handlers", "_notify_handlers", "_notifies_backlog")
+COPIES = ("_notice_handlers", "_notify_handlers", "_notifies_backlog")
 #: With these, transactions begin read-only, and behind a transaction pooler so do autocommit statements.
 READ_ONLY = {"_read_only": True, "_begin_statement": b"", "_is_read_only_loan": True}
 

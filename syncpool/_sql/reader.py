@@ -140,7 +140,7 @@ class Effects:
     touches_session: bool = False
 
 
-#: Stands for no text at all, and for one that the pool was not shown.
+#: Stands for no text at all, and for one that has yet to be shown.
 NOTHING = Effects()
 UNSEEN = Effects(count=1, writes=True, takes_snapshot=True)
 

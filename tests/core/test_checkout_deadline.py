@@ -120,6 +120,7 @@ def test_loan_that_a_deadline_stops_is_counted_and_heard(pool):
         for _ in range(2):
             with pytest.raises(DeadlineExceeded), deadline(0):
                 conn.execute("select 1")
+        conn.rollback()
     assert (events[0].refused_by, events[0].label) == ("deadline", "page")
     assert isinstance(events[0].error, DeadlineExceeded)
     assert (pool.metrics().refusals["deadline"], pool.metrics().timeouts) == (1, 0)
