@@ -2,7 +2,7 @@
 #
 #   make quick [ARGS=...]    make test [ARGS=...]    make test-slow [ARGS=...]    make lint    make docs
 #   make demo [URL=postgresql://...]    make bench [ARGS=...]    make drills [ARGS=...]    make soak [ARGS=...]
-#   make django-suite [ARGS=5.2]    make test-windows [ARGS=...]    make evidence
+#   make django-suite [ARGS=5.2]    make test-windows [ARGS=...]    make test-c [ARGS=...]    make evidence
 #
 #   PYTHON    the interpreter that a new virtual environment is made from
 #   VENV      where that environment goes
@@ -23,13 +23,13 @@ MAKEOVERRIDES =
 
 python := $(VENV)/bin/python
 installed := $(VENV)/installed-$(or $(PSYCOPG),newest)
-stamps := $(addprefix $(installed).,demo docs quick dev stacks)
+stamps := $(addprefix $(installed).,demo docs quick c-build dev stacks)
 # psycopg has no binary wheel for free-threaded Python, and there uses the system's libpq.
 binary = $(if $(findstring free-threading,$(shell $(python) -VV)),,[binary])
 # Tests mostly wait, so more of them run at once than a small machine has cores.
 pytest = $(python) -m pytest -n $(or $(JOBS),$(1)) --dist worksteal
 
-.PHONY: demo quick test test-slow test-windows bench drills soak evidence django-suite lint docs
+.PHONY: demo quick test test-slow test-windows test-c bench drills soak evidence django-suite lint docs
 .NOTPARALLEL:
 
 demo: $(installed).demo
@@ -46,6 +46,11 @@ test-slow: $(installed).stacks
 
 test-windows: $(installed).quick
 	$(python) -m testbed.wine $(VENV)/windows -m pytest -n $(or $(JOBS),3) --dist worksteal --windows $(ARGS)
+
+test-c: binary = [c]
+test-c: $(installed).c-build
+	PSYCOPG_IMPL=c $(call pytest,4) -m 'not slow' $(wildcard tests/*/test_*cancel*.py tests/*/test_statement_deadline.py)
+	PSYCOPG_IMPL=c $(call pytest,4) --quick $(ARGS)
 
 bench: $(installed).dev
 	$(python) -m benchmarks $(ARGS)

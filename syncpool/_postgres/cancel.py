@@ -17,8 +17,8 @@ from functools import partial
 import psycopg
 from psycopg.pq.abc import PGcancelConn, PGconn
 
-from .._psycopg import protocol
-from .._runtime import threads
+from .._psycopg import libpq, protocol
+from .._runtime import gevent, threads
 from .._runtime.clock import Clock
 
 CANCEL_TIMEOUT = 2.0
@@ -34,8 +34,7 @@ def prepare(pgconn: PGconn) -> Request:
     """Return a cancel request for the connection, which stays valid after that is closed."""
     if psycopg.capabilities.has_cancel_safe():
         return partial(_send_in_time, pgconn.cancel_conn())
-    request = pgconn.get_cancel()
-    return lambda deadline: request.cancel()
+    return partial(gevent.call_blocking, libpq.blocking_cancel(pgconn))
 
 
 def start(request: Request) -> threading.Thread | None:

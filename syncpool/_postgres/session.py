@@ -28,7 +28,8 @@ from .reset import DEALLOCATE_ALL, DROP_TEMP, Reset, apply_sql
 #: How long the server may take to accept a message of the pool's own.
 SEND_TIMEOUT = 2.0
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+#: Unlike a WeakSet, this can be listed while other threads add to it: `keyrefs` copies it in one step.
+_sessions: weakref.WeakKeyDictionary[Session, None] = weakref.WeakKeyDictionary()
 
 
 class Session(DriverSession):
@@ -87,7 +88,7 @@ class Session(DriverSession):
         #: Behind a transaction pooler: the pool's `settings`, and their SQL.
         self._pool_settings: Mapping[str, str] = {}
         self._pool_settings_sql = b""
-        _sessions.add(self)
+        _sessions[self] = None
 
     @property
     def address(self) -> addresses.Address:
@@ -321,16 +322,17 @@ def lent_session(conn: PooledConnection) -> Session:
 
 def detach_inherited() -> None:
     """Let go of the parent's sockets in a forked child, so that its sessions end when it does."""
-    for session in list(_sessions):
-        if not session.process.is_current_process():
+    for reference in _sessions.keyrefs():
+        if (session := reference()) and not session.process.is_current_process():
             session.socket.detach_after_fork()
-            _sessions.discard(session)
+            _sessions.pop(session, None)
 
 
 def cancel_orphan_queries() -> None:
     """Stop the queries that nobody is waiting for at exit, which would outlive the process."""
-    for session in list(_sessions):
-        if session.process.is_current_process() and (session.has_orphan_query or session.undo):
+    for reference in _sessions.keyrefs():
+        session = reference()
+        if session and session.process.is_current_process() and (session.has_orphan_query or session.undo):
             session.cut(CloseReason.INTERRUPTED, "the process is ending")
     cancel.wait_for_all(cancel.CANCEL_TIMEOUT / 2)
 

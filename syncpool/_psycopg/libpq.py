@@ -1,4 +1,4 @@
-"""Two calls into libpq that go round psycopg, through ctypes. The pool works without either.
+"""The calls into libpq that go round psycopg, through ctypes. The pool works without them.
 
 They can't be had without ctypes, or where we can't tell which libpq is psycopg's.
 """
@@ -6,8 +6,10 @@ They can't be had without ctypes, or where we can't tell which libpq is psycopg'
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import psycopg
 from psycopg import pq
@@ -16,8 +18,8 @@ from psycopg.pq.abc import PGconn
 _VERBOSE = 2
 
 
-def _find(name: str, int_arguments: int) -> Callable[..., int] | None:
-    """Return a function of psycopg's own libpq that takes a connection and some ints, if it can be had."""
+def _find(name: str, result: str, *arguments: str) -> Callable[..., Any] | None:
+    """Return a function of psycopg's own libpq, if it can be had. Its types go by their names in ctypes."""
     with suppress(ImportError, OSError, AttributeError, TypeError):
         import ctypes
 
@@ -29,12 +31,15 @@ def _find(name: str, int_arguments: int) -> Callable[..., int] | None:
             library: ctypes.CDLL | None = ctypes.CDLL(find_libpq_full_path())
         else:
             library = linked_libpq(str(sys.modules[pq.PGconn.__module__].__file__))
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_int] * int_arguments)
+        prototype = ctypes.CFUNCTYPE(*(getattr(ctypes, kind, None) for kind in (result, *arguments)))  # type: ignore[arg-type]
         return None if library is None else prototype((name, library))
     return None
 
 
-_pipeline_sync = None if pq.__impl__ == "python" else _find("PQpipelineSync", 0)
+_pipeline_sync = None if pq.__impl__ == "python" else _find("PQpipelineSync", "c_int", "c_void_p")
+_get_cancel = _find("PQgetCancel", "c_void_p", "c_void_p") if pq.__impl__ != "python" else None
+_cancel = _get_cancel and _find("PQcancel", "c_int", "c_void_p", "c_void_p", "c_int")
+_free_cancel = _get_cancel and _find("PQfreeCancel", "void", "c_void_p")
 
 
 def sync(pgconn: PGconn) -> None:
@@ -49,7 +54,29 @@ def sync(pgconn: PGconn) -> None:
         raise psycopg.OperationalError(f"sending failed: {pgconn.get_error_message()}")
 
 
+def blocking_cancel(pgconn: PGconn) -> Callable[[], object]:
+    """Return a function that sends a cancel request, and waits for the server with the GIL released.
+
+    It fails by raising, or with False. psycopg's C module would keep the GIL for as long as the server is
+    frozen, and so stop every thread. Where there is no way round that module, no request is sent.
+    """
+    if pq.__impl__ == "python":
+        return pgconn.get_cancel().cancel
+    if not (_get_cancel and _cancel and _free_cancel and (request := _get_cancel(pgconn.pgconn_ptr))):
+        return lambda: False
+    cancel = _cancel
+
+    def send() -> bool:
+        import ctypes
+
+        message = ctypes.create_string_buffer(256)
+        return bool(cancel(request, message, len(message)))
+
+    weakref.finalize(send, _free_cancel, request).atexit = False  # at exit a thread may still be sending it
+    return send
+
+
 def find_sqlstate_switch() -> Callable[[PGconn], object] | None:
     """Return a function that makes libpq put the SQLSTATE in a connection's messages, if there is one."""
-    set_verbosity = _find("PQsetErrorVerbosity", 1)
+    set_verbosity = _find("PQsetErrorVerbosity", "c_int", "c_void_p", "c_int")
     return set_verbosity and (lambda pgconn: set_verbosity(pgconn.pgconn_ptr, _VERBOSE))

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 
 from . import fork
+from .clock import Clock
 
 _REMEDY = (
     "Start the program with `from gevent import monkey; monkey.patch_all()`, before any other import. "
@@ -30,6 +34,31 @@ def stay_in(process: fork.ProcessMark) -> None:
     """
     if not process.is_current_process():
         threading.Event().wait()
+
+
+def call_blocking(function: Callable[[], object], deadline: float) -> object:
+    """Return the result of a function that blocks in C, and let other greenlets run meanwhile.
+
+    Under gevent it gets a real thread, and the result is False if it fails or is still running at `deadline`.
+    The hub's own threads are few, and name lookups need them.
+    """
+    if not is_patched("threading") or fork.forks_in_c():
+        return function()
+    results: list[object] = []
+
+    def call() -> None:
+        result: object = False
+        with suppress(Exception):
+            result = function()
+        results.append(result)
+
+    try:
+        sys.modules["gevent.monkey"].get_original("_thread", "start_new_thread")(call, ())
+    except RuntimeError:  # no thread can start
+        return False
+    while not results and Clock.now() < deadline:
+        time.sleep(0.001)
+    return results[0] if results else False
 
 
 def check_patches() -> str | None:

@@ -19,4 +19,6 @@ def linked_libpq(module_file: str) -> ctypes.CDLL | None:
         return ctypes.CDLL(str(bundled[0])) if len(bundled) == 1 else None
     else:
         # One that the program has loaded globally takes the place of the module's own.
-        return None if hasattr(ctypes.CDLL(None), "PQstatus") else ctypes.CDLL(module_file)
+        own, loaded = ctypes.CDLL(module_file), getattr(ctypes.CDLL(None), "PQstatus", None)
+        addresses = {ctypes.cast(each, ctypes.c_void_p).value for each in (own.PQstatus, loaded) if each}
+        return own if len(addresses) == 1 else None

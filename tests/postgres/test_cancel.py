@@ -4,7 +4,7 @@ import pytest
 
 from testbed import Relay
 
-from ..helpers import backends, run_python, until
+from ..helpers import backends, in_thread, run_python, sleeping, terminate, until
 
 PRELUDE = """
 import os, resource, signal, sys, threading, time, psycopg, syncpool
@@ -99,3 +99,62 @@ except psycopg.OperationalError:
 os._exit(1)
 """
     run(source, "import logging; logging.disable()\n")
+
+
+@pytest.mark.parametrize(
+    "first", ["", "import gevent.monkey; gevent.monkey.patch_all()"], ids=["threads", "gevent"]
+)
+def test_cancel_that_gets_no_answer_holds_up_nothing_else(server, relay, tmp_path, first):
+    """This can fail only on a libpq older than 17, which `make test-c` has."""
+    source = """
+def until_told(word):
+    while not os.path.exists(os.path.join(sys.argv[3], word)):
+        time.sleep(0.01)
+def borrow():
+    try:
+        pool.query(SLEEP)
+    except psycopg.OperationalError:
+        pass
+threading.Thread(target=borrow).start()
+until_told("frozen")
+pool.close(0)
+until_told("cancel has come")
+os._exit(0)
+"""
+    program = f"{first}\nimport logging; logging.disable(){PRELUDE}{source}"
+    done = in_thread(run_python, program, relay.conninfo, "ConnectionPool", tmp_path, patience=20)
+    pids = sleeping(server)
+    try:
+        relay.hang_new, links = True, len(relay.links)
+        (tmp_path / "frozen").touch()
+        until(lambda: len(relay.links) > links)
+        (tmp_path / "cancel has come").touch()
+        done()
+    finally:
+        terminate(server, *pids)
+
+
+def test_cancel_works_when_the_program_has_loaded_libpq_itself(run):
+    first = "import ctypes.util, logging; logging.disable()\n"
+    first += "ctypes.CDLL(ctypes.util.find_library('pq'), ctypes.RTLD_GLOBAL)\n"
+    first += "import os; os.environ.setdefault('PSYCOPG_IMPL', 'python')\n"
+    run("interrupt_soon()\ntry:\n    pool.query(SLEEP)\nexcept TimeoutError:\n    pass", first)
+
+
+@pytest.mark.parametrize("hook", ["detach_inherited", "cancel_orphan_queries"])
+def test_sessions_can_be_listed_while_another_thread_connects(server, hook):
+    source = """
+from syncpool._postgres import session
+pools = []
+def connect_meanwhile(frame, event, argument):
+    if len(pools) < 8:
+        pools.append(syncpool.ConnectionPool(sys.argv[1]))
+        thread = threading.Thread(target=pools[-1].wait)
+        thread.start()
+        thread.join()
+sys.settrace(connect_meanwhile)
+getattr(session, sys.argv[3])()
+sys.settrace(None)
+assert pools
+"""
+    run_python(PRELUDE + source, server.conninfo(), "ConnectionPool", hook)
