@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from psycopg.pq.abc import PGconn
 
 from .._psycopg import protocol
 from ..errors import ConnectionRejected
 from .reset import literal
-
-# pg_settings doesn't list custom settings, so anything with a dot in it that `configure` sent is tried as
-# the name of one. The server knows nothing of those that aren't.
-_DOTTED_NAME = re.compile(r"(?<![\w$])[^\W\d][\w$]*(?:\.[^\W\d][\w$]*)+")
 
 # Hex keeps the values clear of the client encoding. The transaction_* settings end with each transaction.
 _SETTINGS = b"""
@@ -42,13 +37,9 @@ _LEFTOVER_NAMES = ("a LISTEN", "a temporary table or function", "an advisory loc
 IDENTITY = ("session_authorization", "role")
 
 
-def read_baseline(
-    pgconn: PGconn, settings: Mapping[str, str], transcript: Iterable[bytes], deadline: float
-) -> dict[str, str]:
-    """Return the settings that have been made on the session. `transcript` is what `configure` sent."""
-    sent = " ".join(text.decode(protocol.encoding(pgconn), "replace") for text in transcript).replace('"', "")
-    custom = _DOTTED_NAME.findall(re.sub(r" ?\. ?", ".", " ".join(sent.split())))
-    names = {name.lower() if name.isascii() else name for name in (*custom, *settings, *IDENTITY)}
+def read_baseline(pgconn: PGconn, candidates: Iterable[str], deadline: float) -> dict[str, str]:
+    """Return the settings that have been made on the session. A custom one must be among `candidates`."""
+    names = {name.lower() if name.isascii() else name for name in (*candidates, *IDENTITY)}
     result = protocol.execute(pgconn, _SETTINGS % b",".join(map(literal, names)), deadline)
     found = {}
     for row in range(result.ntuples):

@@ -9,12 +9,13 @@ import psycopg
 
 from .._options import Options
 from .._psycopg import protocol
-from .._psycopg.configuring import limiting_waits
+from .._psycopg.configuring import limiting_waits, take_transcript
 from .._psycopg.cursor import pooled_cursor
 from .._runtime.clock import Clock
 from ..errors import ConnectionRejected, one_line
 from . import path, poolers
 from .baseline import read_baseline, refuse_leftovers
+from .custom_settings import custom_names
 from .reset import DISCARD_ALL, Reset, apply_sql
 from .session import Session
 from .target import Target
@@ -66,14 +67,15 @@ def _set_up(session: Session, target: Target, options: Options, role: str | None
     pgconn, limit = session.pgconn, target.connect_timeout
     if options.settings:
         _execute_or_reject(session, apply_sql(options.settings), limit, "the server refused `settings`")
-    transcript: list[bytes] = []
+    transcript = take_transcript(session.conn)
     if options.configure:
         with session.statements.recording(transcript):
             _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
         if options.reset_session:
             refuse_leftovers(pgconn, Clock.now() + limit)
     if role or _may_change_session(session, options):
-        session.adopt_baseline(read_baseline(pgconn, options.settings, transcript, Clock.now() + limit))
+        custom = custom_names(pgconn, transcript, limit, must_find_all=bool(options.reset_session))
+        session.adopt_baseline(read_baseline(pgconn, [*custom, *options.settings], Clock.now() + limit))
     if options.reset_session:
         _try_reset(session, options.reset_session == "discard", limit)
 

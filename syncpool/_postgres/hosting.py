@@ -67,7 +67,8 @@ SERVICES = (
         wants_tls=r"connection is insecure",
         unknown_tenant=r"Endpoint ID is not specified",
         barred_address=r"This IP address .*is not allowed",
-        temporary=r"Couldn't connect to compute node|Failed to acquire permit|Authentication timed out",
+        temporary=r"Couldn't connect to compute node|Failed to acquire permit|Authentication timed out"
+        r"|Control plane request failed",
     ),
     Service(
         "Supabase",
@@ -82,7 +83,8 @@ SERVICES = (
             ),
         ),
         unknown_tenant=r"Tenant or user not found|tenant/user .*not found",
-        temporary=r"(?i:max client(s| connections) reached)",
+        temporary=r"(?i:max client(s| connections) reached|connection to database not available"
+        r"|new connections are temporarily blocked)",
     ),
     Service(
         "RDS Proxy",

@@ -19,6 +19,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
 
 from .._options import Options
+from .._psycopg.configuring import connect_recording
 from .._runtime.backoff import jitter
 from .._runtime.bounded import BoundedCall
 from .._runtime.clock import Clock
@@ -27,7 +28,7 @@ from .._runtime.sockets import Socket
 from ..errors import ConnectionRejected, one_line
 from . import addresses, refusals, sqlstate
 from .addresses import Address
-from .conninfo import LIBPQ_KEYWORDS
+from .conninfo import LIBPQ_KEYWORDS, has_own_connect
 from .login_pause import LoginPause
 from .target import Target
 
@@ -99,9 +100,8 @@ class Logins:
         psycopg could go through them itself, but with no limit on a lookup, and one error for them all.
         """
         entries: list[Address] = []
-        cls = self._options.connection_class
         # A connect() of the user's own may mean something else by `host`.
-        if not any("connect" in vars(base) for base in cls.__mro__[: cls.__mro__.index(psycopg.Connection)]):
+        if not has_own_connect(self._options.connection_class):
             with suppress(ValueError):  # psycopg names what is wrong with the lists
                 entries = addresses.entries(target)
         if len(entries) <= 1 and not any(map(_is_name, entries)):
@@ -138,8 +138,10 @@ class Logins:
             if pause and (left := pause.remaining(credentials, Clock.now())):
                 raise LoginPaused(f"{pause.message} (The next login is in {left:.1f} s.)")
         kwargs: dict[str, Any] = {**target.kwargs, **route}
+        cls = self._options.connection_class
+        connect = partial(connect_recording, cls) if has_own_connect(cls) else cls.connect
         try:
-            conn = self._options.connection_class.connect(target.conninfo, **kwargs)
+            conn = connect(target.conninfo, **kwargs)
         except psycopg.Error as error:
             # A copy, without the traceback and the `pgconn`: both hold the password.
             failure, pgconn = type(error)(one_line(error)), error.pgconn
@@ -151,7 +153,7 @@ class Logins:
             return conn
         cause, code = _cause_of_text(str(failure)), None
         if cause is None and pgconn is not None:
-            code = self._find_sqlstate(pgconn, target.connect_timeout)
+            code = self._find_sqlstate(pgconn, target.login_timeout)
         del pgconn
         if code is not None:
             cause = next(cause for cause, start in refusals.SQLSTATES if code.startswith(start))

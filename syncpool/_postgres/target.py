@@ -17,6 +17,8 @@ CONNECT_TIMEOUT = 5
 
 # No tcp_user_timeout: it also ends a healthy COPY whose server has stopped reading, as it does behind a lock.
 _KEEPALIVES = {"keepalives_idle": 10, "keepalives_interval": 2, "keepalives_count": 5}
+#: How long a statement may wait in a pooler's queue. It is no parameter of libpq's.
+_QUEUE_TIME = "queue time"
 
 
 @dataclass(repr=False)
@@ -25,7 +27,7 @@ class Target:
 
     conninfo: str
     kwargs: dict[str, Any]
-    #: What libpq will use, with the environment and any service file taken into account.
+    #: What libpq will use, with the environment and any service file taken into account, and `_QUEUE_TIME`.
     effective: dict[str, str] = field(default_factory=dict)
     #: When a function was asked for them, where it matters which answer is the newer.
     read_at: float = 0.0
@@ -34,6 +36,15 @@ class Target:
 
     @property
     def connect_timeout(self) -> float:
+        """How long each question to a new connection may take.
+
+        A pooler answers a login at once, but queues each statement. So there this is at least the pool's
+        `timeout`, since any sooner answer can still serve a caller.
+        """
+        return max(self.login_timeout, float(self.effective.get(_QUEUE_TIME, 0)))
+
+    @property
+    def login_timeout(self) -> float:
         # psycopg waits 130 s where libpq would wait for ever, and never less than 2 s.
         given = int(self.effective["connect_timeout"])
         return max(given, 2) if given > 0 else 130
@@ -42,7 +53,7 @@ class Target:
     def connect_limit(self) -> float:
         """How long a connect can take that is slow but not stuck."""
         hosts = self.effective.get("hostaddr") or self.effective.get("host", "")
-        return self.connect_timeout * (hosts.count(",") + 1) + 1
+        return self.login_timeout * (hosts.count(",") + 1) + 1
 
     @property
     def silence_limit(self) -> float:
@@ -87,7 +98,7 @@ def _with_defaults(conninfo: object, kwargs: object, options: Options) -> Target
         value = _whole_number(name, given[name]) if name in given else default
         target.kwargs[name] = value
         given[name] = str(value)
-    target.effective = given
+    target.effective = given | ({_QUEUE_TIME: str(options.timeout)} if options.pooler else {})
     return target
 
 

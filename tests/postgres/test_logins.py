@@ -146,7 +146,10 @@ def test_refusal_in_another_language_is_named_by_its_sqlstate(make, server):
         ("データベースシステムは起動処理中です", "57P03"),
         ("désolé, trop de clients sont déjà connectés", "53300"),
         ("Couldn't connect to compute node", "XX000"),
+        ("Control plane request failed", "XX000"),
         ("Max client connections reached", "XX000"),
+        ("connection to database not available", "XX000"),
+        ("too many failures, new connections are temporarily blocked", "XX000"),
         ("The IAM authentication failed because of too many competing requests.", "28000"),
     ],
 )

@@ -323,3 +323,23 @@ def test_new_direct_session_is_inspected_and_its_reset_tried_in_one_message(serv
 
         assert path.inspect(conn.pgconn, None, execute, trial=b"reset all").has_passed_trial
         assert (len(messages), one(conn, "show work_mem")) == (1, "7MB")
+
+
+@pytest.mark.parametrize("settings", [None, {"app.tenant": "7"}])
+def test_new_pool_waits_in_a_queue_that_is_longer_than_connect_timeout(make_pool, server, settings):
+    with PgBouncer(server, default_pool_size=1) as bouncer:
+        conninfo = bouncer.conninfo(connect_timeout=2)
+        path._not_pgpool.clear()
+        if settings:  # once the path is known, it is the trial of `settings` that meets the queue
+            make_pool(conninfo, pooler="transaction", open=True).close()
+        pool = make_pool(conninfo, pooler="transaction", settings=settings, timeout=30, max_size=1)
+
+        def longest_wait():
+            return max(row["maxwait"] + row["maxwait_us"] / 1e6 for row in bouncer.command("SHOW POOLS"))
+
+        with psycopg.connect(conninfo) as stranger:
+            stranger.execute("select 'the only backend is mine until I commit'")
+            caller = in_thread(pool.query, TENANT)
+            until(lambda: longest_wait() > 2.3 or pool.metrics().connect_errors)
+        assert caller() == [("7" if settings else None,)]
+        assert pool.metrics().connect_errors == 0

@@ -1,0 +1,128 @@
+"""Finds the names of the custom settings that a session's set-up may have made.
+
+The server lists those nowhere. So anything with a dot in it is tried as a name, if it is in the SQL that was
+sent, or in the source of a function, trigger or view which that SQL leads to.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import psycopg
+from psycopg.pq.abc import PGconn
+
+from .._psycopg import protocol
+from .._runtime.clock import Clock
+from ..errors import ConnectionRejected
+from .reset import literal
+
+_NAME = r"[^\W\d][\w$]*"
+_DOTTED_NAME = re.compile(rf"(?<![\w$]){_NAME}(?:\.{_NAME})+")
+#: What a text may run: the functions that it calls, the triggers of tables that it writes, and views.
+_REFERENCES = {
+    "function": re.compile(rf"(?<![\w$])({_NAME}) ?\("),
+    "table": re.compile(rf"\b(?:into|update|delete from|truncate) (?:{_NAME}\.)?({_NAME})"),
+    "view": re.compile(rf"\b(?:from|join) (?:{_NAME}\.)?({_NAME})"),
+}
+_COMMENT = re.compile(r"('[^']*')|--[^\n]*|/\*.*?\*/", re.S)
+_ARGUMENT_TOKEN = re.compile(r"'[^']*'|[][(),]|[^][(),']+")
+_DYNAMIC_SET = re.compile(r"(?:execute|:=) ?(?:format ?\( ?)?'+ ?set (?:session )?([\w.]*)(?:%|'+ ?\|\|)")
+#: A constant, in the doubled quotes of a quoted body too.
+_CONSTANT = re.compile(r"(?:e?'+[^']*'+|(\$\w*\$)[^$]*\1)(?: ?::[\w. ]+)?")
+_VARIABLE = re.compile(r"[\w$.]*(?: ?::[\w. ]+)?")
+#: Ways for a variable to get a name that no text holds: from a table, or from parts such as 'app.' and 'x'.
+_MAKES_NAMES = re.compile(
+    rf"\b(?:from|join) (?!pg_){_NAME}(?:\.{_NAME})?(?![\w$.]| ?\()|'\w*\.'|'[\w.%]*\.\w*(?:%|' ?\|\|)"
+)
+
+# The server's own objects have OIDs below 16384. Hex keeps the text clear of the client encoding.
+_SOURCES = b"""
+select pg_catalog.encode(pg_catalog.convert_to(key || ' ' || source, 'UTF8'), 'hex') from (
+    select 'function ' || pg_catalog.lower(proname), pg_catalog.pg_get_functiondef(oid)
+    from pg_catalog.pg_proc where oid >= 16384 and prokind in ('f', 'p')
+        and 'function ' || pg_catalog.lower(proname) = any(%(keys)s)
+    union select 'table ' || pg_catalog.lower(relname), pg_catalog.pg_get_functiondef(tgfoid)
+    from pg_catalog.pg_trigger join pg_catalog.pg_class as class on class.oid = tgrelid
+    where tgfoid >= 16384 and 'table ' || pg_catalog.lower(relname) = any(%(keys)s)
+    union select 'view ' || pg_catalog.lower(relname), pg_catalog.pg_get_viewdef(oid)
+    from pg_catalog.pg_class where oid >= 16384 and relkind = 'v'
+        and 'view ' || pg_catalog.lower(relname) = any(%(keys)s)
+) as sources (key, source)
+"""
+#: The set-up calls these so often that they are not worth a round trip.
+_BUILT_IN = {"function set_config", "function current_setting"}
+
+
+def custom_names(pgconn: PGconn, transcript: list[bytes], limit: float, *, must_find_all: bool) -> set[str]:
+    """Return what may be names. With `must_find_all`, raise `ConnectionRejected` if one is computed."""
+    names: set[str] = set()
+    # Each has where it is, its SQL, and whether its caller may pass it a name that no text holds.
+    texts = [("", sent.decode(protocol.encoding(pgconn), "replace"), False) for sent in transcript]
+    seen = {(key, is_fed) for key in _BUILT_IN for is_fed in (False, True)}
+    while texts:
+        references: dict[str, bool] = {}
+        for place, text, is_fed in texts:
+            names.update(_DOTTED_NAME.findall(_plain(text)))
+            code = _plain(_COMMENT.sub(lambda found: found[1] or " ", text)).lower()
+            names.update(_DOTTED_NAME.findall(code))
+            makes_names = is_fed or bool(_MAKES_NAMES.search(code))
+            for name in _names_set(code) if must_find_all else ():
+                is_parameter = not place and re.match(r"\$\d", name)  # the transcript has its value
+                is_passed_on = _VARIABLE.fullmatch(name) and (is_parameter or not makes_names)
+                if not (_CONSTANT.fullmatch(name) or is_passed_on):
+                    raise _refusal(place)
+            for kind, pattern in _REFERENCES.items():
+                for key in (f"{kind} {name}" for name in pattern.findall(code)):
+                    if (key, makes_names) not in seen:
+                        seen.add((key, makes_names))
+                        references[key] = references.get(key, False) or makes_names
+        texts = [(key, source, references[key]) for key, source in _sources(pgconn, list(references), limit)]
+    return names
+
+
+def _plain(text: str) -> str:
+    return re.sub(r" ?\. ?", ".", " ".join(text.replace('"', "").split()))
+
+
+def _names_set(code: str) -> Iterator[str]:
+    """Yield the expression for the name of each setting that `code` makes beyond its transaction."""
+    for prefix in _DYNAMIC_SET.findall(code):
+        yield f"'{prefix}' || name" if prefix else "name"
+    for call in re.finditer(r"\bset_config ?\(", code):
+        arguments, depth = [""], 0
+        for token in _ARGUMENT_TOKEN.finditer(code, call.end()):
+            depth += (token[0] in "([") - (token[0] in ")]")
+            if depth < 0:
+                break
+            if token[0] == "," and not depth:
+                arguments.append("")
+            else:
+                arguments[-1] += token[0]
+        if arguments[-1].strip() != "true":
+            yield arguments[0].strip()
+
+
+def _sources(pgconn: PGconn, keys: list[str], limit: float) -> Iterator[tuple[str, str]]:
+    """Yield the key and the source of each stored object that `keys` name, if the server will show them."""
+    if not keys:
+        return
+    sql = _SOURCES % {b"keys": b"array[%s]" % b",".join(map(literal, keys))}
+    try:
+        result = protocol.execute(pgconn, sql, Clock.now() + limit)
+    except (psycopg.ProgrammingError, psycopg.NotSupportedError, psycopg.DataError):
+        return
+    for row in range(result.ntuples):
+        if text := result.get_value(row, 0):  # it is NULL for an object that has just been dropped
+            kind, name, source = bytes.fromhex(text.decode()).decode().split(" ", 2)
+            yield f"{kind} {name}", source
+
+
+def _refusal(place: str) -> ConnectionRejected:
+    where = f", in the {place.replace('table ', 'trigger of table ')}," if place else ""
+    return ConnectionRejected(
+        f"`configure` or the connect() of connection_class makes a setting{where} under a name that the "
+        "server computes or reads from a table. The pool can't learn that name, so the reset after each loan "
+        "would clear the setting. Work the name out in Python and pass it whole to set_config(), put the "
+        "setting in `settings`, or pass reset_session=False."
+    )
