@@ -3,12 +3,48 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 logger = logging.getLogger("syncpool")
+
+#: Holds the id of the thread that is in `report`. It is emptied afterwards, for any copies of the context.
+_reporter: ContextVar[list[int | None]] = ContextVar("syncpool_reporter")
+
+
+def is_reporting() -> bool:
+    """Return whether the caller is a listener, or a log handler that has one of the pool's own lines."""
+    return (mark := _reporter.get(None)) is not None and mark[0] == threading.get_ident()
+
+
+def report(receiver: Callable[[Any], object], news: object) -> None:
+    """Call a listener or the log's handlers, and refuse them any connection meanwhile.
+
+    This thread may be one that a checkout would wait for, or one that would never return the connection.
+    """
+    if is_reporting():
+        receiver(news)
+        return
+    mark: list[int | None] = [threading.get_ident()]
+    try:
+        _reporter.set(mark)
+        receiver(news)
+    finally:
+        mark[0] = None  # this is no call, so no interrupt can come before it
+
+
+def _handle(record: logging.LogRecord, handle: Callable[[logging.LogRecord], None] = logger.handle) -> None:
+    try:
+        report(handle, record)
+    except Exception:
+        logging.Handler().handleError(record)  # prints the line and the failure, as a careful handler would
+
+
+vars(logger)["handle"] = _handle
 
 #: The limits that can refuse work, by the names under which users set them.
 Refusal = Literal["max_waiting", "queue_target", "label_limits", "deadline"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import logging
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -31,7 +32,7 @@ from ._options import Options, Settings
 from ._postgres.query import run_query
 from ._postgres.target import check_fixed_arguments
 from ._psycopg.connection import PooledConnection
-from ._psycopg.lending import forget_close, pool_of, was_closed
+from ._psycopg.lending import forget_close, is_in_transaction, pool_of, was_closed
 from ._psycopg.query import ask
 from ._runtime.fork import PerProcess
 from ._sizing.advice import Advice, judge
@@ -266,7 +267,7 @@ class ConnectionPool(Generic[Conn]):
         return cast("Conn", context.__enter__())
 
     def putconn(self, conn: Conn) -> None:
-        """Take back a connection from `getconn`. Whatever it has not committed is rolled back.
+        """Take back a connection from `getconn`. An open transaction is rolled back, with a warning.
 
         :param conn: The connection, which can't be used afterwards.
         :raises ValueError: If it is not this pool's, or has been returned already.
@@ -276,8 +277,16 @@ class ConnectionPool(Generic[Conn]):
             raise ValueError(f"pool {self.name!r} can't take back this {type(conn).__name__}: it {origin}")
         if was_closed(conn) and not self.close_returns:
             forget_close(conn)  # closing a connection and then returning it is the usual way to replace it
-        else:
-            roll_back_and_return(conn)
+            return
+        caller = sys._getframe().f_back if is_in_transaction(conn) else None
+        roll_back_and_return(conn)
+        # The integrations, and Django itself, return a connection this way in order to roll it back.
+        if caller and not str(caller.f_globals.get("__name__")).startswith(("syncpool.", "django.")):
+            self._handle.reporter.log(
+                logging.WARNING,
+                f"putconn() at {caller.f_code.co_filename}:{caller.f_lineno} rolled back an open "
+                "transaction. Call commit() or rollback() first.",
+            )
 
     def query(
         self,
@@ -384,8 +393,8 @@ class ConnectionPool(Generic[Conn]):
     def add_listener(self, listener: Listener) -> None:
         """Have a function called with each `Event`.
 
-        :param listener: It runs on the thread where the event happens, so it must be quick, and must not
-            borrow from the pool. If it raises, that is only logged.
+        :param listener: It runs on the thread where the event happens, so it must be quick, and no pool
+            lends it a connection, except at a ``failover``. If it raises, that is only logged.
         """
         self._handle.reporter.add_listener(checked.plain_function("listener", listener))
 

@@ -100,6 +100,7 @@ def assert_whole(pool):
     assert [one(conn, "select %s", [n]) for n, conn in enumerate(loans)] == list(range(len(loans)))
     assert len({conn.info.backend_pid for conn in loans}) == pool.max_size
     for conn in loans:
+        conn.rollback()
         pool.putconn(conn)
     assert pool.metrics().total <= pool.max_size
 

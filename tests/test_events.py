@@ -1,13 +1,16 @@
 """Events, metrics and logs."""
 
 import dataclasses
+import gc
 import logging
+import weakref
+from contextlib import contextmanager
 
 import pytest
 
 from syncpool import CloseReason, EventKind, PoolTimeout
 
-from .helpers import assert_whole, in_thread, stopped, until
+from .helpers import assert_whole, backends, in_thread, stopped, until
 
 
 def test_listener_hears_each_kind_of_event(make_pool, server):
@@ -121,3 +124,95 @@ def test_outage_is_two_warnings(make_pool, server, caplog):
     until(lambda: len(caplog.messages) == 2)
     assert "can't connect" in caplog.messages[0]
     assert "connected again" in caplog.messages[1]
+
+
+@contextmanager
+def handling(emit):
+    """Give each line of every logger to `emit`, as a handler that catches nothing does."""
+    handler = logging.Handler()
+    handler.emit = emit
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+
+
+def test_log_handler_that_borrows_costs_no_slot_and_breaks_no_return(make_pool, capsys):
+    pool, lines, kept = make_pool(max_size=2), [], []
+
+    def write_to_the_database(record):
+        lines.append(record.getMessage())
+        kept.append(pool.getconn(leak_threshold=None))  # as Django does for a thread
+
+    with handling(write_to_the_database), pool.connection(leak_threshold=0.01):
+        until(lambda: lines)
+    assert ("possible leak" in lines[0], "came back" in lines[1], kept) == (True, True, [])
+    assert_whole(pool)
+    printed = capsys.readouterr().err
+    assert "came back" in printed and "QueueHandler" in printed
+
+
+def test_log_handler_that_raises_breaks_no_return(pool, capsys):
+    pool.add_listener(lambda event: 1 / 0)
+    with handling(lambda record: 1 / 0):
+        assert pool.query("select 1") == [(1,)]
+    assert "a listener failed" in capsys.readouterr().err
+
+
+def test_listener_that_borrows_is_refused_at_once(make_pool, caplog):
+    pool, kept = make_pool(max_size=1, timeout=10), []
+    pool.add_listener(lambda event: kept.append(pool.getconn()))
+    assert pool.query("select 1") == [(1,)]
+    assert (kept, pool.metrics().timeouts) == ([], 0)
+    assert "lends nothing to a listener" in caplog.text
+
+
+def test_log_handler_that_waits_for_a_connection_gets_the_one_that_ends_an_outage(make_pool, server):
+    pool, rows = make_pool(max_size=1, timeout=10), []
+    with stopped(server):
+        pool.open()
+        until(lambda: pool.metrics().connect_errors >= 2)
+        with handling(lambda record: record.name == "shop" and rows.extend(pool.query("select 1"))):
+            logged = in_thread(logging.getLogger("shop").error, "the application's own line")
+            until(lambda: pool.metrics().waiting)
+            server.start()
+            logged()
+        server.stop()
+    assert rows == [(1,)]
+
+
+def test_log_handler_that_waits_for_a_connection_gets_the_room_of_a_failed_reset(make_pool):
+    pool, rows, failures = (
+        make_pool(max_size=1, timeout=10, reset=lambda conn: 1 / failures.pop()),
+        [],
+        [1, 0],
+    )
+    with handling(lambda record: record.name == "shop" and rows.extend(pool.query("select 1"))):
+        with pool.connection():
+            logged = in_thread(logging.getLogger("shop").error, "the application's own line")
+            until(lambda: pool.metrics().waiting)
+        logged()
+    assert rows == [(1,)]
+
+
+def test_putconn_warns_only_when_it_rolls_back(pool, caplog):
+    for end in ("commit", "rollback", "close", "fileno"):
+        assert caplog.messages == []
+        conn = pool.getconn()
+        conn.execute("select 1")
+        getattr(conn, end)()
+        pool.putconn(conn)
+    (message,) = caplog.messages
+    assert f"putconn() at {__file__}" in message and "rolled back an open transaction" in message
+
+
+def test_returned_connection_keeps_neither_a_dropped_pool_nor_its_session(server, pool_class):
+    pool = pool_class(server.conninfo())
+    with pool.connection() as conn:
+        cursor = conn.execute("select 1")
+    dropped = weakref.ref(pool)
+    del pool
+    until(lambda: gc.collect() is not None and dropped() is None and not backends(server), patience=10)
+    assert cursor.fetchall() == [(1,)]
+    conn.close()

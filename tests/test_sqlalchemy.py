@@ -302,3 +302,10 @@ def test_a_transaction_outlives_a_deadline_in_its_savepoint(pool, server, slow_c
             stack.enter_context(savepoint)  # so it is rolled back after the deadline, and inside it
             conn.execute(text("insert into t select 2 from pg_sleep(600)"))
     assert ids(server) == [1]
+
+
+def test_return_of_an_open_transaction_logs_nothing(pool, caplog):
+    raw = create_engine(pool).raw_connection()
+    raw.cursor().execute("select 1")
+    raw.close()
+    assert (pool.metrics().in_use, caplog.messages) == (0, [])

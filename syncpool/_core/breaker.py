@@ -54,9 +54,11 @@ class CircuitBreaker:
     def failed(self, failure: ConnectFailure) -> Outage:
         since, failures, now = failure.started_at, 0, failure.ended_at
         # Nothing is known of a long stretch with no attempt in it, so after one the count starts again.
-        if self.outage is not None and failure.started_at <= self.outage.current_until:
+        gap = failure.started_at - self.outage.current_until if self.outage else math.inf
+        if self.outage and gap <= 0:
             since, failures = self.outage.since, self.outage.failures
-        else:
+        # After a rejection the pool itself leaves such a stretch, and `reconnect_timeout` runs on through it.
+        elif not (self.outage and self.outage.last.is_rejection and gap <= REJECTED_REFILL_DELAY):
             self._long_at = since + self._reconnect_timeout
         if is_long := now >= self._long_at:
             self._long_at = now + self._reconnect_timeout
@@ -84,4 +86,6 @@ class CircuitBreaker:
     def may_refill(self, now: float) -> bool:
         """Return whether to connect with nobody waiting. After a rejection that is seldom."""
         last = self.outage and self.outage.last
-        return not (last and last.is_rejection and now < last.ended_at + REJECTED_REFILL_DELAY)
+        if not (last and last.is_rejection):
+            return True
+        return now >= min(last.ended_at + REJECTED_REFILL_DELAY, self._long_at)

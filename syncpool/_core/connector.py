@@ -111,10 +111,11 @@ class Connector:
         lifetime = self.options.max_lifetime * (1 - jitter.uniform(0, LIFETIME_JITTER))
         owner = Reserved[Session]()
         holder = Waiter[Session](owner)
-        if outage := self.state.admit(attempt, Entry(session, now, now + lifetime), holder, now - started_at):
-            self.reporter.log(logging.WARNING, f"connected again after {now - outage.since:.1f} s")
+        outage = self.state.admit(attempt, Entry(session, now, now + lifetime), holder, now - started_at)
         self.reporter.emit(EventKind.CONNECT, now - started_at)
         self.put_back(holder, now)
+        if outage:  # only now: the waiter may be a log handler, which holds a lock that this line needs
+            self.reporter.log(logging.WARNING, f"connected again after {now - outage.since:.1f} s")
         return True
 
     def put_back(self, holder: Waiter[Session], now: float) -> None:

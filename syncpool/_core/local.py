@@ -10,6 +10,7 @@ from __future__ import annotations
 import logging
 import math
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -21,14 +22,14 @@ from .._postgres.release import end_loan
 from .._postgres.session import Session
 from .._psycopg.connection import PooledConnection, take_checkout
 from .._psycopg.cooperation import cooperate
-from .._psycopg.lending import connection_maker, disarm, note_loss
+from .._psycopg.lending import connection_maker, disarm, let_go_of_pool, note_loss
 from .._runtime import fork, gevent
 from .._runtime.backoff import backoff
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
 from .._runtime.worker import Inbox
 from ..errors import DeadlineExceeded
-from ..events import CloseReason, EventKind
+from ..events import CloseReason, EventKind, is_reporting
 from . import leaks, messages, refusals, threadless
 from .breaker import Outage
 from .checkout import CallSite, Checkout, CheckoutOptions, current_thread_id
@@ -70,10 +71,19 @@ class LocalPool:
         self._new_connection = connection_maker(options.connection_class)
         self._threads = threading.local()
         self.is_current_process = fork.process_mark().is_current_process
-        self._report_failed_reset = partial(report_failed_reset, self.connector)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Close the idle connections of a dropped pool, to which returned objects may still refer."""
+        if not is_finalizing() and hasattr(self, "is_current_process") and self.is_current_process():
+            self.state.close()
+            for holder in self.state.reserve_idle(lambda idle: idle):
+                if holder.entry is not None:
+                    holder.entry.resource.close()
 
     def acquire(self, pool: object, options: CheckoutOptions, site: CallSite) -> PooledConnection:
         """Lend a connection. `pool` is the public object that it is to belong to."""
+        if is_reporting():
+            raise messages.borrowed_in_report(self.reporter.name)
         now = Clock.now()
         if (limit := current_limit()) is not None and now >= limit.expires_at:
             raise refusals.too_late(self.connector, options, limit)
@@ -113,10 +123,12 @@ class LocalPool:
         if not self.is_current_process():  # inherited through a fork: the loan is still the parent's
             return
         failure = None
+        troubles: list[Exception] = []
         try:
+            let_go_of_pool(conn)
             session, lent_at = checkout.session, checkout.lent_at
             if session.is_used or self.options.reset:
-                failure = self._clean_up(checkout, conn, commit)
+                failure = self._clean_up(checkout, conn, commit, troubles)
             else:
                 session.take_back()
             now = Clock.now()
@@ -125,6 +137,8 @@ class LocalPool:
         except BaseException:
             self._abort(conn, checkout)
             raise
+        while troubles:  # only now that the room is free, which a log handler may be waiting for
+            report_failed_reset(self.connector, troubles.pop(0))
         if checkout.is_reported or self.reporter.listeners:
             held = 0.0 if lent_at is None else now - lent_at
             if checkout.is_reported:
@@ -243,14 +257,16 @@ class LocalPool:
             return math.inf
         return self.state.shed_if_due(checkout, queued_at, Clock.now(), bool(self.source.explain_full()))
 
-    def _clean_up(self, checkout: Checkout, conn: PooledConnection, commit: bool) -> Exception | None:
+    def _clean_up(
+        self, checkout: Checkout, conn: PooledConnection, commit: bool, troubles: list[Exception]
+    ) -> Exception | None:
         """End the transaction and reset the session. Return the error that the borrower must see, if any."""
         session = checkout.session
         if not commit and self.state.is_locked_by_caller():
             # A finalizer or a signal handler is returning it, and I/O under the lock would hold up everyone.
             session.cut(CloseReason.INTERRUPTED, "it was returned by a finalizer")
             return None
-        failure = end_loan(session, conn, commit, self.options, self._report_failed_reset)
+        failure = end_loan(session, conn, commit, self.options, troubles.append)
         if session.invalid_reason:
             note_loss(conn, session.invalid_reason)
         if session.writes.is_demoted and session.writes.take_demotion():

@@ -138,3 +138,11 @@ def _own_loans(checkouts: list[Checkout]) -> str:
         f"\nThis thread itself holds {held} of this pool ({own[0].origin()}), so it may be waiting for "
         "itself. Pass that connection down, or return it first."
     )
+
+
+def borrowed_in_report(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"pool {name!r} lends nothing to a listener, or to a log handler while it has one of syncpool's own "
+        "lines, since that could deadlock or keep the connection for good. Hand the work to another thread, "
+        "as logging.handlers.QueueHandler does."
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from ..events import Event, EventKind, Listener, logger
+from ..events import Event, EventKind, Listener, logger, report
 
 _BLANK = dict(vars(Event(EventKind.ERROR, "")))
 
@@ -31,7 +31,10 @@ class Reporter:
         vars(event).update(_BLANK, kind=kind, pool=self.name, duration=duration, **details)
         for listener in self.listeners.copy():
             try:
-                listener(event)
+                if kind is EventKind.FAILOVER:  # it has a thread to itself, so that a listener can borrow
+                    listener(event)
+                else:
+                    report(listener, event)
             except Exception:
                 logger.exception("pool %r: a listener failed on a %s event", self.name, kind)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import psycopg
 
 from ..events import CloseReason
-from . import outcome, template
+from . import outcome, protocol, template
 from .connection import NO_STATEMENTS, Closer, PooledConnection
 from .session import DriverSession
 
@@ -34,9 +35,30 @@ def connection_maker(base: type) -> Callable[[], PooledConnection]:
     return partial(object.__new__, pooled_class(base))
 
 
+class _FormerPool(weakref.ref[Any]):
+    """Stands for the pool of a returned connection. Unlike a proxy, it is still true once that has gone."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self(), name)
+
+
 def pool_of(conn: object) -> Any:
     """Return the pool that a connection comes from, or None."""
-    return getattr(conn, "_pool", None)
+    pool = getattr(conn, "_pool", None)
+    return pool() if isinstance(pool, _FormerPool) else pool
+
+
+def let_go_of_pool(conn: PooledConnection) -> None:
+    """Keep a connection whose loan has ended from keeping its pool alive."""
+    conn._pool = _FormerPool(conn._pool)
+
+
+def is_in_transaction(conn: PooledConnection) -> bool:
+    """Return whether a connection is on loan with a transaction open. This doesn't count as a use of it."""
+    session = conn._live_session()
+    return session is not None and session.pgconn.transaction_status in (protocol.INTRANS, protocol.INERROR)
 
 
 def disarm(conn: PooledConnection) -> None:

@@ -79,6 +79,13 @@ def test_pool_never_gives_up_however_long_the_outage(make_pool, server):
     assert_whole(pool)
 
 
+def test_reconnect_failed_is_called_for_a_missing_database(make_pool, server):
+    alarms = []
+    pool = make_pool(server.conninfo(dbname="absent"), reconnect_timeout=3, reconnect_failed=alarms.append)
+    pool.open()
+    assert until(lambda: alarms, patience=20) == [pool]
+
+
 def test_breaker_fails_callers_at_once_and_demand_closes_it(make_pool, server):
     pool = make_pool(min_size=0, timeout=1)
 
