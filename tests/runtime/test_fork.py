@@ -87,6 +87,7 @@ def test_loan_that_is_open_at_the_fork_stays_the_parents(run, table):
                 os._exit(0)
             reap(child)
         assert pool.query("select id from t") == [] and conn.execute("select id from t").fetchall() == [(1,)]
+        conn.rollback()
         pool.putconn(conn)
     """)
 
