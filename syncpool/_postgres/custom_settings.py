@@ -6,7 +6,6 @@ sent, or in the source of a function, trigger or view which that SQL leads to.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 import psycopg
@@ -14,27 +13,9 @@ from psycopg.pq.abc import PGconn
 
 from .._psycopg import protocol
 from .._runtime.clock import Clock
+from .._sql.custom_names import find
 from .._sql.settings import literal
 from ..errors import ConnectionRejected
-
-_NAME = r"[^\W\d][\w$]*"
-_DOTTED_NAME = re.compile(rf"(?<![\w$]){_NAME}(?:\.{_NAME})+")
-#: What a text may run: the functions that it calls, the triggers of tables that it writes, and views.
-_REFERENCES = {
-    "function": re.compile(rf"(?<![\w$])({_NAME}) ?\("),
-    "table": re.compile(rf"\b(?:into|update|delete from|truncate) (?:{_NAME}\.)?({_NAME})"),
-    "view": re.compile(rf"\b(?:from|join) (?:{_NAME}\.)?({_NAME})"),
-}
-_COMMENT = re.compile(r"('[^']*')|--[^\n]*|/\*.*?\*/", re.S)
-_ARGUMENT_TOKEN = re.compile(r"'[^']*'|[][(),]|[^][(),']+")
-_DYNAMIC_SET = re.compile(r"(?:execute|:=) ?(?:format ?\( ?)?'+ ?set (?:session )?([\w.]*)(?:%|'+ ?\|\|)")
-#: A constant, in the doubled quotes of a quoted body too.
-_CONSTANT = re.compile(r"(?:e?'+[^']*'+|(\$\w*\$)[^$]*\1)(?: ?::[\w. ]+)?")
-_VARIABLE = re.compile(r"[\w$.]*(?: ?::[\w. ]+)?")
-#: Ways for a variable to get a name that no text holds: from a table, or from parts such as 'app.' and 'x'.
-_MAKES_NAMES = re.compile(
-    rf"\b(?:from|join) (?!pg_){_NAME}(?:\.{_NAME})?(?![\w$.]| ?\()|'\w*\.'|'[\w.%]*\.\w*(?:%|' ?\|\|)"
-)
 
 # The server's own objects have OIDs below 16384. Hex keeps the text clear of the client encoding.
 _SOURCES = b"""
@@ -63,44 +44,16 @@ def custom_names(pgconn: PGconn, transcript: list[bytes], limit: float, *, must_
     while texts:
         references: dict[str, bool] = {}
         for place, text, is_fed in texts:
-            names.update(_DOTTED_NAME.findall(_plain(text)))
-            code = _plain(_COMMENT.sub(lambda found: found[1] or " ", text)).lower()
-            names.update(_DOTTED_NAME.findall(code))
-            makes_names = is_fed or bool(_MAKES_NAMES.search(code))
-            for name in _names_set(code) if must_find_all else ():
-                is_parameter = not place and re.match(r"\$\d", name)  # the transcript has its value
-                is_passed_on = _VARIABLE.fullmatch(name) and (is_parameter or not makes_names)
-                if not (_CONSTANT.fullmatch(name) or is_passed_on):
-                    raise _refusal(place)
-            for kind, pattern in _REFERENCES.items():
-                for key in (f"{kind} {name}" for name in pattern.findall(code)):
-                    if (key, makes_names) not in seen:
-                        seen.add((key, makes_names))
-                        references[key] = references.get(key, False) or makes_names
+            found = find(text, is_sent=not place, is_fed=is_fed)
+            if found.hides_name and must_find_all:
+                raise _refusal(place)
+            names |= found.names
+            for key in found.references:
+                if (key, found.makes_names) not in seen:
+                    seen.add((key, found.makes_names))
+                    references[key] = references.get(key, False) or found.makes_names
         texts = [(key, source, references[key]) for key, source in _sources(pgconn, list(references), limit)]
     return names
-
-
-def _plain(text: str) -> str:
-    return re.sub(r" ?\. ?", ".", " ".join(text.replace('"', "").split()))
-
-
-def _names_set(code: str) -> Iterator[str]:
-    """Yield the expression for the name of each setting that `code` makes beyond its transaction."""
-    for prefix in _DYNAMIC_SET.findall(code):
-        yield f"'{prefix}' || name" if prefix else "name"
-    for call in re.finditer(r"\bset_config ?\(", code):
-        arguments, depth = [""], 0
-        for token in _ARGUMENT_TOKEN.finditer(code, call.end()):
-            depth += (token[0] in "([") - (token[0] in ")]")
-            if depth < 0:
-                break
-            if token[0] == "," and not depth:
-                arguments.append("")
-            else:
-                arguments[-1] += token[0]
-        if arguments[-1].strip() != "true":
-            yield arguments[0].strip()
 
 
 def _sources(pgconn: PGconn, keys: list[str], limit: float) -> Iterator[tuple[str, str]]:

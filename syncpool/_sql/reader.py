@@ -6,10 +6,10 @@ It can't see inside a stored function. So it only ever adds to what the pool doe
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, Literal, NamedTuple
 
 from .lexer import NAME, mask, statements, unquote
@@ -291,6 +291,15 @@ def _read_set_configs(effects: Effects, masked: str, sql: str) -> None:
             return unquote(sql[found.start(1) : found.end(1)]).lower()
         return int(found[2]) - 1 if found[2] else None if found[3] == "null" else found[3]
 
+    for arguments in set_config_calls(masked):
+        name, setting, scope = (value(*span) for span in arguments)
+        is_local = scope if isinstance(scope, int) else is_on(scope or "")
+        is_reset = setting if isinstance(setting, int) else setting is None
+        effects.changes.append(Change("" if name is None else name, is_local, is_reset))
+
+
+def set_config_calls(masked: str) -> Iterator[list[tuple[int, int]]]:
+    """Yield, for each call of set_config() in masked text, where its three arguments start and end."""
     # For each open bracket of a set_config(), where its arguments start. For any other, None.
     open_brackets: list[list[int] | None] = []
     for sign in _BRACKETS(masked):
@@ -299,7 +308,12 @@ def _read_set_configs(effects: Effects, masked: str, sql: str) -> None:
         elif open_brackets and (starts := open_brackets[-1] if sign[0] == "," else open_brackets.pop()):
             starts.append(sign.end())
             if sign[0] != "," and len(starts) == 4:
-                name, setting, scope = (value(starts[i], starts[i + 1] - 1) for i in range(3))
-                is_local = scope if isinstance(scope, int) else is_on(scope or "")
-                is_reset = setting if isinstance(setting, int) else setting is None
-                effects.changes.append(Change("" if name is None else name, is_local, is_reset))
+                yield [(start, after - 1) for start, after in pairwise(starts)]
+
+
+def with_bodies(sql: str, depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Yield the text, and then each string in it, which may be a body of code. Each is masked, and as it is."""
+    masked = _mask(sql)
+    yield masked, sql
+    for string in _STRINGS(masked) if depth < _MAX_DEPTH else ():
+        yield from with_bodies(unquote(sql[string.start() : string.end()]), depth + 1)
