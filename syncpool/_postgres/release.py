@@ -121,6 +121,8 @@ def _end_transaction(
         cut_at = protocol.NEVER if limit is None else deadlines.cut_time(limit)
         if limit is not None and Clock.now() >= limit.expires_at:
             failure = deadlines.rolled_back(session, limit)
+        elif session.activity.has_stray_cancel:
+            failure = deadlines.stray_cancel()
         elif not (session.fence_reason and (failure := _refuse_write(session, cut_at))):
             return _commit(session, options, on_failure, cut_at)
         if session.invalid_reason and session.pgconn.transaction_status in (ACTIVE, UNKNOWN):

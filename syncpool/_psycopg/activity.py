@@ -33,6 +33,8 @@ class Activity:
         self.deadline = NEVER
         #: What the borrower's `syncpool.deadline` has done to this loan, if anything.
         self.deadline_report = ""
+        #: A deadline's cancel may still arrive, so nothing more may run but a rollback.
+        self.has_stray_cancel = False
         #: A cancel has ended a commit's wait for a synchronous standby.
         self.is_unreplicated = False
 
@@ -57,10 +59,6 @@ class Activity:
             if not has_queued_results:
                 self.is_committing = self.is_two_phase = False
         self.waiting_threads.discard(threading.get_ident())
-
-    def note_status(self, status: int) -> None:
-        if status != ACTIVE and status != UNKNOWN:
-            self.in_transaction = status != IDLE
 
     def wait_refused(self) -> None:
         self.waiting_threads.discard(threading.get_ident())
@@ -102,6 +100,9 @@ class Activity:
     def take_deadline_report(self) -> str:
         report, self.deadline_report = self.deadline_report, ""
         return report
+
+    def cancel_went_astray(self) -> None:
+        self.has_stray_cancel = True
 
     def replication_wait_cancelled(self) -> None:
         self.is_unreplicated = True

@@ -237,6 +237,8 @@ class PooledConnection(psycopg.Connection[Any]):
             if session.is_lost or outcome.is_goodbye(error):
                 session.activity.wrap_ended()
                 return
+        elif session.is_lost and isinstance(error, ValueError):  # a COPY got one error more than it expects
+            raise psycopg.OperationalError(session.pgconn.get_error_message()) from error
         if was_wrapped or session.statements.undone:
             self._drive(session, transactions.after_failure(self, session))
         if session.fence_reason and (state == "25006" or (was_wrapped and state in _NOT_IN_TRANSACTION)):

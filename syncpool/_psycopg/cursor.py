@@ -196,6 +196,7 @@ def _in_one_trip(
     # These are the cases in which something has to be decided between the BEGIN and the statement.
     if (
         session.fence_reason
+        or session.invalid_reason
         or pgconn.transaction_status != IDLE
         or (current_limit() and conn._passed_limit())
     ):

@@ -125,7 +125,7 @@ def bounded(conn: Any, gen: PQGen[_Value], session: DriverSession, limit: Limit)
         if session.is_lost:
             raise
         if not cancels.settle(spent=is_cancel and "user request" in str(error)):
-            _cut(session)
+            _give_up(conn, session)
         if may_have_committed:
             raise _unknown(
                 session, limit, "was cancelled, and may have committed some or all of its work"
@@ -206,20 +206,29 @@ def _after_vain_cancel(conn: Any, session: DriverSession, cancels: _Cancels, wai
         except psycopg.Error:
             is_doubtful = True
     if not is_settled:
-        _cut(session)
+        _give_up(conn, session)
     if is_doubtful:
         session.activity.take_unreplicated()
         session.activity.deadline_struck("the deadline ended a commit's wait for a synchronous standby")
         raise outcome.unreplicated()
-    if not (is_settled or is_over):
-        if conn._pipeline and conn._autocommit and not session.activity.in_transaction:
-            raise _unknown(session, cancels.limit, "was cut in a pipeline, and may have been committed")
-        raise exceeded(session, cancels.limit, f"the loan was cut: {_STRAY_DETAIL}")
+    if session.is_lost and not is_over:
+        raise _unknown(session, cancels.limit, "was cut in a pipeline, and may have been committed")
 
 
-def _cut(session: DriverSession) -> None:
-    session.activity.note_status(session.pgconn.transaction_status)  # while libpq still knows it
-    session.hang_up(CloseReason.CUT, _STRAY_DETAIL)
+def _give_up(conn: Any, session: DriverSession) -> None:
+    """Keep a cancel that may yet arrive from hitting a statement or a commit."""
+    session.invalidate(CloseReason.CUT, _STRAY_DETAIL)
+    session.activity.cancel_went_astray()
+    is_uncommitted = session.statements.is_write_pending and session.pgconn.transaction_status == ACTIVE
+    if conn._pipeline and conn._autocommit and is_uncommitted:  # its next Sync would commit
+        session.hang_up(CloseReason.CUT, _STRAY_DETAIL)
+
+
+def stray_cancel() -> psycopg.Error:
+    """Return the error for work that is refused on a connection which a late cancel may reach."""
+    return psycopg.OperationalError(
+        f"the pool ended this loan, since {_STRAY_DETAIL}. Nothing more was run or committed. Borrow again."
+    )
 
 
 def _unknown(session: DriverSession, limit: Limit, what: str) -> CommitOutcomeUnknown:

@@ -41,8 +41,9 @@ def has_written(pgconn: PGconn) -> PQGen[bool]:
 
 def is_goodbye(error: psycopg.Error) -> bool:
     """Return whether the server, or a pooler that has lost it, hangs up after this error."""
-    severity = error.diag.severity_nonlocalized
-    return severity in ("FATAL", "PANIC") or (severity is None and (error.sqlstate or "").startswith("08"))
+    if severity := error.diag.severity_nonlocalized:
+        return severity in ("FATAL", "PANIC")
+    return error.diag.severity == "FATAL" or (error.sqlstate or "").startswith("08")
 
 
 def is_verdict(error: psycopg.Error) -> bool:

@@ -276,6 +276,7 @@ class DriverSession(ABC):
             return
         # libpq passes on an error between queries as a notice. A crash is announced by a WARNING.
         severity = notice.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED)
+        severity = severity or notice.error_field(pq.DiagnosticField.SEVERITY)  # a pooler sends only this
         state = notice.error_field(pq.DiagnosticField.SQLSTATE)
         is_crash = severity == b"WARNING" and state in (b"57P01", b"57P02")
         if is_crash or severity in (b"ERROR", b"FATAL", b"PANIC"):

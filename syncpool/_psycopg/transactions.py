@@ -19,7 +19,7 @@ from .._runtime.deadlines import current_limit
 from .._sql.reader import Effects
 from .._sql.settings import set_sql
 from . import deadline, outcome, protocol
-from .protocol import ACTIVE, IDLE, INERROR, INTRANS
+from .protocol import ACTIVE, IDLE, INERROR, INTRANS, PIPELINE_SYNC
 from .session import DriverSession
 
 #: Outside a transaction the server refuses these, and a wrap would hide that.
@@ -47,6 +47,10 @@ def start_statement(
 ) -> PQGen[None]:
     """Send all that must precede a statement. Raise if the statement itself must not be sent."""
     limit = None if effects.unwinds or effects.finishes_prepared else current_limit() and conn._passed_limit()
+    if session.activity.has_stray_cancel and not (limit or effects.unwinds):
+        raise deadline.stray_cancel()
+    if conn._pipeline and conn._autocommit and type(conn._pipeline) is not _AutocommitPipeline:
+        conn._pipeline.__class__ = _AutocommitPipeline
     if session.unsent_settings and not (limit and conn._autocommit):
         yield from send_settings(conn, session)
     # A refusal has to abort the transaction that the caller takes for begun, or what follows could commit.
@@ -58,8 +62,6 @@ def start_statement(
             yield from conn._pipeline._sync_gen()
         if conn._autocommit:
             session.activity.wrap_began()
-            if conn._pipeline:
-                conn._pipeline.__class__ = _WrappingPipeline
     if limit:
         yield from deadline.refuse_statement(conn, session, limit)
     if effects.commits:
@@ -178,6 +180,8 @@ def _before_commit(conn: Any, session: DriverSession, writes_first: bool = False
             return
     if current_limit() and (limit := conn._passed_limit()):
         yield from deadline.refuse_commit(conn, session, limit)
+    if session.activity.has_stray_cancel:
+        raise deadline.stray_cancel()
     if session.fence_reason and pgconn.transaction_status == INTRANS:
         if writes_first or (yield from outcome.has_written(pgconn)):
             session.statements.forget()
@@ -204,8 +208,24 @@ def _end_wrap(conn: Any, session: DriverSession) -> PQGen[None]:
                 yield from conn._pipeline._sync_gen()
 
 
-class _WrappingPipeline(psycopg.Pipeline):
-    """A pipeline in autocommit, whose wrap ends at each Sync, as the server's own transaction would."""
+class _AutocommitPipeline(psycopg.Pipeline):
+    """A pipeline in which each Sync commits: by itself, or else by ending the wrap."""
+
+    _is_syncing = False
+
+    def _enqueue_sync(self) -> None:
+        self._is_syncing = True
+        super()._enqueue_sync()
+
+    def _process_results(self, queued: Any, results: list[PGresult]) -> None:
+        # psycopg takes the error of a Sync's commit for that Sync's answer, which then is never read.
+        if self._is_syncing and not self.result_queue:
+            if results[0].status == PIPELINE_SYNC:
+                self._is_syncing = False
+            else:
+                self.result_queue.append(None)
+                results = results[:1]
+        super()._process_results(queued, results)
 
     def _enter_gen(self) -> PQGen[None]:
         if (session := self._session()) and session.activity.is_wrapped:

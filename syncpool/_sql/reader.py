@@ -312,7 +312,7 @@ def set_config_calls(masked: str) -> Iterator[list[tuple[int, int]]]:
 
 
 def with_bodies(sql: str, depth: int = 0) -> Iterator[tuple[str, str]]:
-    """Yield the text, and then each string in it, which may be a body of code. Each is masked, and as it is."""
+    """Yield the text and each string in it, which may be a body of code, both masked and as written."""
     masked = _mask(sql)
     yield masked, sql
     for string in _STRINGS(masked) if depth < _MAX_DEPTH else ():

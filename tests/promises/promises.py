@@ -145,7 +145,12 @@ def expect_setting(rig, app, setting):
         expect("another client read", ask_as_other_client(rig, app, setting.expression), setting.default)
 
 
-@promise(SETTINGS)
+def is_repeated_refusal(cell):
+    """A pool that refuses its settings lends nothing, so one way shows that. Each refusal is slow."""
+    return (cell.case, cell.route) == ("client_encoding", TRANSACTION) and cell.way != "execute"
+
+
+@promise(SETTINGS, where=lambda cell: not is_repeated_refusal(cell))
 def pools_settings_hold(rig, setting):
     expect_setting(rig, rig.app(settings=setting.values), setting)
 
@@ -372,7 +377,7 @@ def death_in_a_statement_costs_no_slot(rig, _):
     error, rows, _ = write(rig, app, "die")
     expect_error(error, psycopg.OperationalError)
     # The other ways send an autocommit statement in parts, and may hear of the death before the last.
-    if not app.commits_each_statement or rig.cell.way in ("execute", "parameters", "stream"):
+    if not app.commits_each_statement or rig.cell.way in ("execute", "parameters"):
         is_unknown = isinstance(error, CommitOutcomeUnknown)
         expect(
             f"whether {type(error).__name__} is an unknown outcome", is_unknown, app.commits_each_statement

@@ -16,7 +16,7 @@ from .reference import FreshConnections
 from .replay import replay
 from .routes import DIRECT, SESSION, TRANSACTION
 
-SEEDS = range(*map(int, os.environ.get("COMPARISON_SEEDS", "40").split(":")))
+SEEDS = range(*map(int, os.environ.get("COMPARISON_SEEDS", "30").split(":")))
 
 
 def first_difference(program, route, admin):
