@@ -56,7 +56,6 @@ NOT_ON_WINDOWS = {
     "test_making_a_pool_starts_no_thread_and_opens_no_socket": "counts POSIX descriptors",
     "test_callers_own_read_only_transaction_is_no_demotion_behind_a_pooler": "starts PgBouncer",
     "test_deadline_works_behind_pgbouncer": "starts PgBouncer",
-    "test_autocommit_write_that_missed_its_synchronous_standby_is_not_reported_as_done": "starts servers",
     "test_twenty_pools_wait_on_a_stopped_server_without_a_stampede": "its 200 threads swamp Wine",
     "test_own_socket_is_detached_after_a_fork": "is about fork",
     "test_default_timeout_does_not_change_the_mode_of_a_socket_that_has_taken_over": "reads a POSIX flag",

@@ -237,7 +237,7 @@ def _reset(session: Session, options: Options) -> None:
         session.server_answered(Clock.now())
     elif options.reset_session:
         session.send(cleanup + b";".join(session.take_reset_steps()))
-    elif session.loan_names and not session.is_shared:
+    elif (session.loan_names or statements.has_own_plans) and not session.is_shared:
         session.send(cleanup + _undo_settings(session))
     elif cleanup or session.is_pinned or session.activity.has_streamed:
         session.send(cleanup)  # even an empty query releases a pin, and takes libpq out of single-row mode

@@ -21,7 +21,7 @@ from .._runtime.deadlines import Limit, current_limit
 from ..errors import CommitOutcomeUnknown, DeadlineExceeded
 from ..events import CloseReason
 from . import outcome
-from .protocol import ACTIVE, IDLE, INTRANS, NoAnswer, answers, ask, raise_first_error, until
+from .protocol import ACTIVE, IDLE, INTRANS, NEVER, NoAnswer, answers, ask, raise_first_error, until
 from .session import DriverSession
 
 _Value = TypeVar("_Value")
@@ -144,7 +144,7 @@ class _Cancels:
     def __init__(self, session: DriverSession, limit: Limit) -> None:
         self._session = session
         self.limit = limit
-        self._cancel_at, self._cut_at = 0.0, cut_time(limit)
+        self._cancel_at, self._cut_at = 0.0, NEVER
         #: For each cancel, what `start_cancel` has returned.
         self.sent: list[Callable[[float], bool]] = []
 
@@ -159,6 +159,7 @@ class _Cancels:
                 wanted = gen.send((yield wanted))
                 if (now := Clock.now()) < limit.expires_at or activity.is_two_phase:
                     continue
+                self._cut_at = min(self._cut_at, now + GRACE)
                 if now >= self._cut_at:
                     activity.deadline_struck(CUT_DETAIL)
                     session.cut(CloseReason.CUT, CUT_DETAIL)  # so the next read fails

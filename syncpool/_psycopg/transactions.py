@@ -7,6 +7,7 @@ then begins one ahead of the statement, and commits it when the server would hav
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,15 +16,19 @@ import psycopg
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
+from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
 from .._sql.reader import Effects
 from .._sql.settings import set_sql
+from ..events import CloseReason
 from . import deadline, outcome, protocol
-from .protocol import ACTIVE, IDLE, INERROR, INTRANS, PIPELINE_SYNC
+from .protocol import ACTIVE, IDLE, INERROR, INTRANS
 from .session import DriverSession
 
 #: Outside a transaction the server refuses these, and a wrap would hide that.
 _NEED_TRANSACTION = ("lock", "declare")
+#: The answer to a Sync follows its commit's error at once, but Pgpool-II 4.3 never passes it on.
+_SYNC_WAIT = 1.0
 
 
 def begin_command(conn: Any, session: DriverSession, effects: Effects, must_wrap: bool = False) -> bytes:
@@ -50,7 +55,7 @@ def start_statement(
     if session.activity.has_stray_cancel and not (limit or effects.unwinds):
         raise deadline.stray_cancel()
     if conn._pipeline and conn._autocommit and type(conn._pipeline) is not _AutocommitPipeline:
-        conn._pipeline.__class__ = _AutocommitPipeline
+        _AutocommitPipeline.adopt(conn._pipeline)
     if session.unsent_settings and not (limit and conn._autocommit):
         yield from send_settings(conn, session)
     # A refusal has to abort the transaction that the caller takes for begun, or what follows could commit.
@@ -208,24 +213,19 @@ def _end_wrap(conn: Any, session: DriverSession) -> PQGen[None]:
                 yield from conn._pipeline._sync_gen()
 
 
+class _Expected(deque[Any]):
+    """The answers that a pipeline waits for. A commit that fails at a Sync brings one more."""
+
+    def popleft(self) -> Any:
+        return super().popleft() if self else None
+
+
 class _AutocommitPipeline(psycopg.Pipeline):
     """A pipeline in which each Sync commits: by itself, or else by ending the wrap."""
 
-    _is_syncing = False
-
-    def _enqueue_sync(self) -> None:
-        self._is_syncing = True
-        super()._enqueue_sync()
-
-    def _process_results(self, queued: Any, results: list[PGresult]) -> None:
-        # psycopg takes the error of a Sync's commit for that Sync's answer, which then is never read.
-        if self._is_syncing and not self.result_queue:
-            if results[0].status == PIPELINE_SYNC:
-                self._is_syncing = False
-            else:
-                self.result_queue.append(None)
-                results = results[:1]
-        super()._process_results(queued, results)
+    @classmethod
+    def adopt(cls, pipeline: psycopg.Pipeline) -> None:
+        pipeline.__class__, pipeline.result_queue = cls, _Expected(pipeline.result_queue)
 
     def _enter_gen(self) -> PQGen[None]:
         if (session := self._session()) and session.activity.is_wrapped:
@@ -246,11 +246,22 @@ class _AutocommitPipeline(psycopg.Pipeline):
         try:
             yield from sync
         except psycopg.Error as error:
-            if session and session.activity.is_wrapped and not (session.is_lost or outcome.is_goodbye(error)):
-                with suppress(psycopg.errors.PipelineAborted):  # older releases leave these unread
-                    yield from self._fetch_gen(flush=False)
+            if session and not (session.is_lost or outcome.is_goodbye(error)):
+                yield from self._catch_up(session)
                 session.statements.note_failure(error)
                 yield from _end_wrap(self._conn, session)
             raise
         if session:
             yield from _end_wrap(self._conn, session)
+
+    def _catch_up(self, session: DriverSession) -> PQGen[None]:
+        """Read up to the Sync after an error. psycopg takes that of a commit for the Sync's own answer."""
+        with suppress(psycopg.Error):
+            yield from self._fetch_gen(flush=False)  # older releases stop at the error
+        if session.pgconn.transaction_status == ACTIVE:
+            try:
+                yield from protocol.until(
+                    protocol.pipeline_answers(session.pgconn, []), Clock.now() + _SYNC_WAIT
+                )
+            except psycopg.Error as error:
+                session.hang_up(CloseReason.LOST, str(error))

@@ -17,7 +17,10 @@ _CANCEL_REQUEST = struct.pack("!i", 80877102)
 
 
 class Proxy(socketserver.ThreadingTCPServer):
-    """Speaks no TLS, and drops cancel requests. `parameters` are added to each login, as settings."""
+    """Speaks no TLS. It hangs up on a cancel request, and keeps that until `pass_cancels`.
+
+    `parameters` are added to each login, as settings.
+    """
 
     daemon_threads = True
     request_queue_size = 128
@@ -29,6 +32,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.parameters = parameters or {}
         #: The SQL that clients have sent, by either protocol.
         self.statements: list[str] = []
+        self.cancels: list[bytes] = []
         self._server = server
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -38,6 +42,13 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     def conninfo(self, **overrides: Any) -> str:
         return self._server.conninfo(**{"hostaddr": self.host, "port": self.port, **overrides})
+
+    def pass_cancels(self) -> None:
+        """Send the server the cancel requests that have come, and wait until it has acted on them."""
+        while self.cancels:
+            with socket.create_connection(self.upstream) as upstream:
+                upstream.sendall(_framed(_CANCEL_REQUEST + _invented(self.cancels.pop())))
+                upstream.recv(1)
 
 
 class _Handler(socketserver.StreamRequestHandler):
@@ -49,6 +60,7 @@ class _Handler(socketserver.StreamRequestHandler):
             upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             login = _read_body(self.rfile)
             if login.startswith(_CANCEL_REQUEST):
+                self.server.cancels.append(login.removeprefix(_CANCEL_REQUEST))
                 return
             added = "".join(f"{name}\0{value}\0" for name, value in self.server.parameters.items())
             upstream.sendall(_framed(login[:-1] + added.encode() + b"\0"))
@@ -68,7 +80,7 @@ class _Handler(socketserver.StreamRequestHandler):
 
 
 def _invented(key: bytes) -> bytes:
-    """Return the server's BackendKeyData with another process id."""
+    """Return the server's BackendKeyData with another process id, or such a key as it was."""
     return bytes([key[0] ^ 0x40]) + key[1:]
 
 

@@ -33,7 +33,7 @@ def test_transaction_mode_leaves_nothing_on_the_session(server):
         def state():
             rows = ContentType.objects.iterator(chunk_size=1)
             next(rows)
-            return sql("show statement_timeout"), sql("select count(*) from pg_cursors")
+            return sql("show statement_timeout"), sql("select count(*) from pg_cursors where name <> ''")
 
         assert transaction.atomic(state)() == ("5s", 1)
         assert state() == ("5s", 0)

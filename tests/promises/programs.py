@@ -8,6 +8,8 @@ import random
 from dataclasses import dataclass, replace
 from textwrap import indent
 
+from syncpool._sql.settings import DATE_FORMATS
+
 ZONES = ["Asia/Tokyo", "America/New_York"]
 SETTINGS = {
     "app.tenant": ["a", "b"],
@@ -217,7 +219,8 @@ class _Writer:
         name = self.choose("app.tenant", "statement_timeout", *(PARSER_SETTINGS if self.moves_parser else ()))
         value = self.choose(*SETTINGS[name])
         options = [self.set_statement(name, "set local"), f"select set_config('{name}', '{value}', true)"]
-        if name in self.in_force or not self.shares_sessions:
+        # A transaction pooler would take the RESET of a date format for the client's new choice.
+        if (name in self.in_force and name not in DATE_FORMATS) or not self.shares_sessions:
             options += [f"reset {name}"]
         if not self.shares_sessions:
             options += [self.set_statement(name, "set"), f"select set_config('{name}', '{value}', false)"]

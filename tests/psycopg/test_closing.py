@@ -112,3 +112,12 @@ def test_any_other_close_override_runs_and_the_loan_ends(make_pool, then):
     pool = make_pool(min_size=1, connection_class=Logging)
     pool.getconn().close()
     assert (calls, closes(pool)) == ([False], {"closed_by_borrower": 1})
+
+
+def test_connection_that_was_lost_is_still_broken_after_close(pool, server):
+    conn = pool.getconn()
+    terminate(server, conn.info.backend_pid)
+    with pytest.raises(psycopg.OperationalError):
+        conn.execute("select 1")
+    conn.close()
+    assert (conn.closed, conn.broken) == (True, True)

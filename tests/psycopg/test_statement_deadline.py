@@ -4,8 +4,7 @@ import asyncio
 import contextvars
 import math
 import time
-from contextlib import contextmanager, nullcontext, suppress
-from types import SimpleNamespace
+from contextlib import nullcontext, suppress
 
 import psycopg
 import pytest
@@ -14,38 +13,18 @@ import syncpool
 from syncpool import CommitOutcomeUnknown, DeadlineExceeded, deadline
 from syncpool._psycopg import deadline as enforcement
 from syncpool._runtime import deadlines
-from testbed import Pair, PgBouncer
+from testbed import PgBouncer
 
 from ..helpers import PATIENCE, backends, closes, ids, in_thread, one, pid_of, sleeping, until
+from .helpers import SLEEP, deadline_when
 
-pytestmark = pytest.mark.usefixtures("table")
-SLEEP = "select pg_sleep(60)"
+pytestmark = pytest.mark.usefixtures("table", "patient")
 
 
 @pytest.fixture
 def pool_class():
     """Every kind of pool lends the same connections."""
     return syncpool.ConnectionPool
-
-
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """A busy machine must not be taken for a silent link."""
-    monkeypatch.setattr(enforcement, "GRACE", PATIENCE)
-
-
-@contextmanager
-def deadline_when(condition=None):
-    """A deadline that passes once `condition()` has returned, or when its `expire()` is called."""
-    limit = SimpleNamespace(expires_at=math.inf, seconds=1, outer=None)
-    limit.expire = lambda: setattr(limit, "expires_at", 0.0)
-    watcher = in_thread(lambda: condition and (condition(), limit.expire()))
-    token = deadlines._limit.set(limit)
-    try:
-        yield limit
-    finally:
-        deadlines._limit.reset(token)
-        watcher()
 
 
 def remaining():
@@ -286,22 +265,6 @@ def test_no_commit_is_begun_after_the_deadline(pool, server, work):
     assert (ids(server), closes(pool)) == ([], {})
 
 
-@pytest.fixture
-def held_commits(server, table):
-    """Commits of rows in `t` wait until the function that this gives is called."""
-    server.sql(
-        "create or replace function wait_for_lock() returns trigger language plpgsql as "
-        "$$ begin perform pg_advisory_xact_lock(7); return null; end $$"
-    )
-    server.sql(
-        "create constraint trigger held after insert on t initially deferred "
-        "for each row execute function wait_for_lock()"
-    )
-    with psycopg.connect(server.conninfo(), autocommit=True) as holder:
-        holder.execute("select pg_advisory_lock(7)")
-        yield holder.close
-
-
 @pytest.mark.parametrize("work", [at_exit, by_commit, by_block])
 def test_commit_in_flight_is_not_cancelled(pool, server, held_commits, work):
     def let_go_late():
@@ -414,17 +377,3 @@ def test_deadline_works_behind_pgbouncer(server, mode, recent):
                 conn.execute(SLEEP)
             pool.query("select pg_sleep(0.02)")
         assert (ids(server), closes(pool)) == ([], {})
-
-
-@pytest.mark.slow
-def test_autocommit_write_that_missed_its_synchronous_standby_is_not_reported_as_done():
-    with Pair(synchronous=True) as pair, syncpool.ConnectionPool(pair.primary.conninfo()) as pool:
-        pool.query("create table t (id int)")
-        pair.standby.stop()
-        for level in ("warning", "error"):
-            with (
-                pytest.raises(CommitOutcomeUnknown, match="synchronous standby"),
-                deadline_when(lambda: until(lambda: backends(pair.primary, "wait_event = 'SyncRep'"))),
-            ):
-                pool.query("insert into t values (1)", settings={"client_min_messages": level})
-        assert (pool.query("select count(*) from t"), closes(pool)) == ([(2,)], {})

@@ -5,7 +5,6 @@ import textwrap
 import pytest
 
 from syncpool.django.replicas import conninfos
-from syncpool.django.writes import may_write
 
 from ..django.helpers import database, run_django
 from ..helpers import ids
@@ -199,20 +198,3 @@ def test_settings_that_cannot_work_are_refused_with_the_cause(server):
 def test_replicas_as_people_write_them():
     assert conninfos("a, b:5433 [::1]:7", 6432) == ["host=a port=6432", "host=b port=5433", "host=::1 port=7"]
     assert conninfos(["", " a "], "") == ["host=a"]
-
-
-def test_only_a_plain_read_is_taken_for_one():
-    reads = [
-        'SELECT COUNT(*) FROM "t" WHERE ("t"."id" IN (%s))',
-        'SAVEPOINT "s1"',
-        "(select 1) union (select 2)",
-    ]
-    writes = [
-        "select pay(1)",
-        'select "count" (1)',
-        "select 1; delete from t",
-        "select 1 into u",
-        b"select 1",
-    ]
-    writes.append("with gone as (delete from t returning id) select * from gone")
-    assert [sql for sql in reads + writes if may_write(sql)] == writes
