@@ -11,7 +11,7 @@ from syncpool._psycopg import deadline as enforcement
 from testbed import Pair, Pgpool
 from testbed.hosts.proxy import Proxy
 
-from ..helpers import PATIENCE, backends, closes, ids, in_thread, one, pid_of, sleeping, until
+from ..helpers import backends, closes, ids, in_thread, one, pid_of, sleeping, until
 from .helpers import SLEEP, WRITES, by_copy, by_stream, deadline_when
 
 pytestmark = pytest.mark.usefixtures("table", "patient")
@@ -212,9 +212,8 @@ def lone_primary():
 def test_write_that_missed_its_standby_at_a_deadline_is_not_reported_as_done(
     lone_primary, monkeypatch, write, level
 ):
-    monkeypatch.setattr(
-        enforcement, "GRACE", 0.5 if write in (by_stream, by_copy) else PATIENCE
-    )  # their commits are cut
+    if write in (by_stream, by_copy):  # these have a COMMIT of their own, which is cut and not cancelled
+        monkeypatch.setattr(enforcement, "GRACE", 0.5)
     with ConnectionPool(lone_primary.conninfo(), settings={"client_min_messages": level}) as pool:
         with (
             pytest.raises(CommitOutcomeUnknown),
