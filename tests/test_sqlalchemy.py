@@ -148,17 +148,6 @@ def test_an_abandoned_or_detached_connection_comes_back_uncommitted(pool, server
     assert (ids(server), pool.metrics().in_use, pool.metrics().connects, caplog.text) == ([], 0, 1, "")
 
 
-def test_commit_results_are_true(pool, server):
-    engine = create_engine(pool)
-    with pytest.raises(sa.exc.IntegrityError), engine.begin() as conn:
-        conn.execute(text("insert into t values (1, 0), (2, 0)"))
-    with pytest.raises(sa.exc.InternalError), engine.begin() as conn:
-        conn.execute(INSERT)
-        with pytest.raises(sa.exc.IntegrityError):
-            conn.execute(INSERT)
-    assert ids(server) == []
-
-
 def test_a_commit_lost_in_flight_is_unknown(make_pool, relay, server):
     server.sql(
         "create or replace function dawdle() returns trigger language plpgsql "

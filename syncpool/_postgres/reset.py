@@ -16,12 +16,10 @@ DROP_TEMP = b"discard temp"
 DISCARD_ALL = b"discard all"
 DEALLOCATE_ALL = b"deallocate all;"
 
-#: The first column of the reset's SELECT, by which its answer is known. It is 0 if nothing is temporary.
-_TEMP = b"pg_my_temp_schema"
-#: The schema stays once it has been made, so a session that has one is asked what is in it.
+#: The temporary schema stays once it has been made, so a session that has one is asked what is in it.
 _TEMP_OBJECTS = (
     b"exists(select from pg_catalog.pg_depend where refobjid = pg_catalog.pg_my_temp_schema() "
-    b"and refclassid = 'pg_catalog.pg_namespace'::pg_catalog.regclass)::int as " + _TEMP
+    b"and refclassid = 'pg_catalog.pg_namespace'::pg_catalog.regclass) as temp"
 )
 _PREPARED_BY_SQL = b"exists(select from pg_catalog.pg_prepared_statements where from_sql) as prepared"
 _CACHED_SEQUENCES = b"exists(select from pg_catalog.pg_sequence where seqcache > 1) as cached"
@@ -40,7 +38,8 @@ class Reset:
 
     def __init__(self, baseline: Mapping[str, str]) -> None:
         self.baseline = baseline
-        self._calls = [b"pg_catalog.pg_advisory_unlock_all()", *assignments(baseline)]
+        calls = [b"pg_catalog.pg_my_temp_schema()", b"pg_catalog.pg_advisory_unlock_all()"]
+        self._calls = calls + assignments(baseline)
         self._has_temp_schema = self._has_cached_sequence = False
         self._writing_loans = 0
         self._usual = self._build([DISCARD_SEQUENCES], [])
@@ -61,31 +60,33 @@ class Reset:
         loan.notice_new_dates()
         discards = [DISCARD_SEQUENCES] * (not keeps_sequences) + [DISCARD_PLANS] * loan.has_own_plans
         extras = [_CACHED_SEQUENCES] * asks + [RESEED] * ("seed" in loan.leftovers)
-        return self._build(discards, extras + [_PREPARED_BY_SQL] * ("prepare" in loan.leftovers))
+        extras += [_PREPARED_BY_SQL] * ("prepare" in loan.leftovers) + [_TEMP_OBJECTS] * self._has_temp_schema
+        return self._build(discards, extras)
 
     def answered(self, result: PGresult, statements: Statements, *, has_dropped_temp: bool) -> bytes:
         """Take in the result of the reset's SELECT. Return the SQL that is still to be sent, if any."""
+        self._has_temp_schema = result.get_value(0, 0) != b"0"
+        if result.nfields == len(self._calls) and not self._has_temp_schema:
+            return b""
+        extras = range(len(self._calls), result.nfields)
+        found = {result.fname(column): result.get_value(0, column) == b"t" for column in extras}
         steps = []
-        if result.get_value(0, 0) != b"0":
-            self._has_temp_schema = True
+        if found.get(b"temp", self._has_temp_schema):
             statements.forget()  # the next borrower's temporary tables may differ under the same names
-            steps += [] if has_dropped_temp else [DROP_TEMP]
-        for column in range(1 + len(self._calls), result.nfields):
-            name, is_true = result.fname(column), result.get_value(0, column) == b"t"
-            if name == b"prepared" and is_true:
-                statements.all_deallocated()
-                steps.append(DEALLOCATE_ALL.rstrip(b";"))
-            elif name == b"cached":
-                self._has_cached_sequence = is_true
-                statements.sequences_reset(were_discarded=not is_true)
-                steps += [] if is_true else [DISCARD_SEQUENCES]
+            steps += [DROP_TEMP] * (not has_dropped_temp)
+        if found.get(b"prepared"):
+            statements.all_deallocated()
+            steps.append(DEALLOCATE_ALL.rstrip(b";"))
+        if b"cached" in found:
+            self._has_cached_sequence = found[b"cached"]
+            statements.sequences_reset(were_discarded=not self._has_cached_sequence)
+            steps += [DISCARD_SEQUENCES] * (not self._has_cached_sequence)
         return b";".join(steps)
 
     def _build(self, discards: list[bytes], extras: list[bytes]) -> tuple[bytes, ...]:
-        temp = _TEMP_OBJECTS if self._has_temp_schema else b"pg_catalog.pg_my_temp_schema()"
-        return *_CLEAR, *discards, b"select " + b",".join([temp, *self._calls, *extras])
+        return *_CLEAR, *discards, b"select " + b",".join(self._calls + extras)
 
 
 def is_answer(result: PGresult) -> bool:
     """Return whether this is the result of a reset's SELECT."""
-    return bool(result.ntuples) and result.fname(0) == _TEMP
+    return bool(result.ntuples) and result.fname(0) == b"pg_my_temp_schema"

@@ -247,13 +247,8 @@ def _session_settings(wrapper: DatabaseWrapper, given: object) -> object:
     ours = _django_settings(wrapper)
     if not shares_sessions(wrapper):
         return {**given, **ours}
-    if "role" in ours:
-        raise refusal(
-            wrapper,
-            "assume_role can't work with pooler='transaction', since queries outside atomic() would run as "
-            "the login role. Remove it, and run: ALTER ROLE <login> SET role = <role>",
-        )
-    return given
+    # `check_time_zone` sees to the zone, which would cost each statement two round trips here.
+    return {**given, **{name: value for name, value in ours.items() if name != "timezone"}}
 
 
 def _django_settings(wrapper: DatabaseWrapper) -> dict[str, str]:

@@ -22,7 +22,7 @@ def test_session_mode_keeps_the_zone_and_the_role(server, role):
         )
 
 
-def test_transaction_mode_leaves_nothing_on_the_session(server):
+def test_transaction_mode_leaves_nothing_on_the_session(server, role):
     program = """
         import logging
         from django.contrib.contenttypes.models import ContentType
@@ -41,7 +41,7 @@ def test_transaction_mode_leaves_nothing_on_the_session(server):
 
         assert "SET timezone = 'Asia/Tokyo'" in str(error_of(sql, "select 1", None, "zoned"))
         assert connections["zoned"].pool.metrics().in_use == 0
-        assert "assume_role can't work" in str(error_of(sql, "select 1", None, "acting"))
+        assert sql("select current_user", None, "acting") == "visitor"
         logging.getLogger("syncpool").addHandler(logging.NullHandler())
         assert "pooler" in str(error_of(sql, "select 1", None, "unaware"))
         connections["unaware"].close_pool()

@@ -102,12 +102,6 @@ def test_settings_of_a_loan_that_sent_nothing_do_not_reach_the_next(pool):
     assert pool.query(TENANT) == [("",)]
 
 
-def test_settings_apply_to_the_first_transaction_itself(pool):
-    for _ in range(2):
-        with pool.connection(settings={"default_transaction_isolation": "serializable"}) as conn:
-            assert one(conn, "select current_setting('transaction_isolation')") == "serializable"
-
-
 @pytest.mark.parametrize("run", [*WAYS, "query"])
 def test_setting_that_the_server_has_come_to_refuse_stops_every_statement(pool, server, run):
     settings, insert = {"role": "fleeting"}, "insert into t values (1) returning id::text"

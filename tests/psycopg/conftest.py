@@ -1,9 +1,16 @@
 import psycopg
 import pytest
 
+from syncpool import ConnectionPool
 from syncpool._psycopg import deadline as enforcement
 
 from ..helpers import PATIENCE
+
+
+@pytest.fixture
+def pool_class():
+    """Every kind of pool lends the same connections."""
+    return ConnectionPool
 
 
 @pytest.fixture

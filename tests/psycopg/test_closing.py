@@ -9,11 +9,6 @@ import syncpool
 from ..helpers import PATIENCE, closes, one, pid_of, terminate, until
 
 
-@pytest.fixture
-def pool_class():
-    return syncpool.ConnectionPool
-
-
 @pytest.fixture(params=[syncpool.ConnectionPool, psycopg_pool.ConnectionPool], ids=["ours", "theirs"])
 def either(request, server):
     """Make a pool of either library, so that psycopg_pool vouches for what a test expects."""

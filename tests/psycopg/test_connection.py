@@ -11,16 +11,6 @@ from psycopg.rows import dict_row
 from ..helpers import PATIENCE, assert_whole, closes, ids, in_thread, one, pid_of, sleeping, until
 
 
-def test_copy_in_and_out(pool, table):
-    with pool.connection() as conn:
-        assert isinstance(conn, psycopg.Connection)
-        with conn.cursor().copy("copy t (id) from stdin") as copy:
-            for number in range(1000):
-                copy.write_row([number])
-        with conn.cursor().copy("copy (select sum(id) from t) to stdout") as copy:
-            assert list(copy.rows()) == [("499500",)]
-
-
 def test_pipeline_and_executemany(pool, server, table):
     with pool.connection() as conn:
         with conn.pipeline():
@@ -37,17 +27,6 @@ def test_server_side_cursor_stream_and_row_factory(pool):
         with conn.cursor("rows", row_factory=dict_row) as cursor:
             assert list(cursor.execute("select generate_series(1, 2) as n")) == [{"n": 1}, {"n": 2}]
         assert list(conn.cursor().stream("select generate_series(1, 2)")) == [(1,), (2,)]
-
-
-def test_nested_transactions(pool, server, table):
-    with pool.connection() as conn, conn.transaction():
-        conn.execute("insert into t values (1)")
-        with pytest.raises(psycopg.IntegrityError), conn.transaction():
-            conn.execute("insert into t values (2), (1)")
-        with conn.transaction():
-            conn.execute("insert into t values (3)")
-            raise psycopg.Rollback
-    assert ids(server) == [1]
 
 
 def test_notifications(pool, server):

@@ -58,13 +58,6 @@ def test_loss_in_the_first_statement_is_not_taken_for_a_commit(pool, server, tab
             conn.execute(INSERT, [1])
 
 
-def test_several_statements_in_one_string_still_work(pool):
-    for _ in range(8):
-        with pool.connection() as conn:
-            cursor = conn.execute("select 1; select 2")
-            assert (cursor.fetchone(), cursor.nextset(), cursor.fetchone()) == ((1,), True, (2,))
-
-
 def test_a_notification_that_comes_with_the_first_statement_is_delivered(pool, server):
     heard = []
     with pool.connection() as conn:

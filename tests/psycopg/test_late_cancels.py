@@ -21,12 +21,6 @@ def waiting_for(server, event):
     return until(lambda: backends(server, f"wait_event = '{event}'"))
 
 
-@pytest.fixture
-def pool_class():
-    """Every kind of pool lends the same connections."""
-    return syncpool.ConnectionPool
-
-
 @pytest.mark.parametrize("write", WRITES)
 def test_cancel_during_a_logged_commit_does_not_hide_that_commit(make_pool, server, write):
     """`commit_delay` holds the commit up at a point where the server defers a cancel."""

@@ -21,12 +21,6 @@ from .helpers import SLEEP, deadline_when
 pytestmark = pytest.mark.usefixtures("table", "patient")
 
 
-@pytest.fixture
-def pool_class():
-    """Every kind of pool lends the same connections."""
-    return syncpool.ConnectionPool
-
-
 def remaining():
     limit = deadlines.current_limit()
     return None if limit is None else limit.seconds

@@ -5,7 +5,6 @@ from contextlib import nullcontext, suppress
 import psycopg
 import pytest
 
-from syncpool import ConnectionPool
 from syncpool._sql import lexer, reader
 
 from ..helpers import closes, ids, one
@@ -209,7 +208,6 @@ SETTERS = {
 }
 
 
-@pytest.mark.parametrize("pool_class", [ConnectionPool])
 @pytest.mark.parametrize("how", ["settings", *SETTERS])
 def test_statement_prepared_for_one_schema_is_not_used_for_another(pool, server, how):
     tenants = {"int": 7, "text": "007"}
@@ -277,7 +275,6 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("pool_class", [ConnectionPool])
 @pytest.mark.parametrize(
     ("sql", "ending"),
     [("set local search_path to tenant", ending) for ending in ENDINGS]
