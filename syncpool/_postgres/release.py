@@ -130,8 +130,8 @@ def _end_transaction(
     # A statement prepared in the transaction may refer to a table that the rollback removes.
     session.statements.forget()
     try:
-        tail = _tail(session, options)
-        _ended(session, protocol.execute(session.pgconn, b"ROLLBACK" + tail, _deadline(options)))
+        message = b";".join(_ending(session, b"ROLLBACK", options))
+        _ended(session, protocol.execute(session.pgconn, message, _deadline(options)))
     except psycopg.Error as error:
         _give_up(session, error, on_failure)
     return failure
@@ -140,7 +140,7 @@ def _end_transaction(
 def _refuse_write(session: Session, deadline: float) -> psycopg.Error | None:
     """Return an error unless the transaction, which is on a former primary, has only read."""
     try:
-        if not protocol.drive(session.pgconn, outcome.has_written(session.pgconn), deadline):
+        if not protocol.drive(session.pgconn, outcome.has_written(session), deadline):
             session.statements.transaction_ended()
             return None
     except psycopg.Error as error:
@@ -157,14 +157,14 @@ def _stop_query(session: Session) -> None:
 
 
 def _commit(session: Session, options: Options, on_failure: OnFailure, cut_at: float) -> psycopg.Error | None:
-    """Commit and reset in one message. The first result is the commit's, whatever follows it."""
+    """Commit and reset in one message. The commit's own result decides, whatever follows it."""
     pgconn = session.pgconn
-    tail = _tail(session, options)
+    steps = _ending(session, b"COMMIT", options)
     results: list[PGresult] = []
     trouble: psycopg.Error | None = None
     try:
         session.activity.wait_began()
-        pgconn.send_query(b"COMMIT" + tail)
+        pgconn.send_query(b";".join(steps))
         protocol.drive(pgconn, protocol.answers(pgconn, results), cut_at)
         if results[-1].status != FATAL_ERROR:
             _ended(session, results[-1])
@@ -179,7 +179,7 @@ def _commit(session: Session, options: Options, on_failure: OnFailure, cut_at: f
         session.activity.wait_ended(pgconn.transaction_status)
     trouble = protocol.first_error(pgconn, results) or trouble
     assert trouble is not None
-    if results and results[0].status != FATAL_ERROR:
+    if len(results) > (own := steps.index(b"COMMIT")) and results[own].status != FATAL_ERROR:
         _give_up(session, trouble, on_failure)
         return _doubt(session)
     # The server skipped the reset, and any clean-up of statements with it.
@@ -204,11 +204,11 @@ def _doubt(session: Session) -> psycopg.Error | None:
     return None
 
 
-def _tail(session: Session, options: Options) -> bytes:
-    """Return what goes in one message with the loan's COMMIT or ROLLBACK."""
+def _ending(session: Session, end: bytes, options: Options) -> tuple[bytes, ...]:
+    """Return the loan's COMMIT or ROLLBACK, among all that goes in one message with it."""
     if resets_inline(session, options):
-        return b";" + session.take_cleanup() + b";".join(session.reset.after(session.statements))
-    return b";".join(session.closing(b""))
+        return end, session.take_cleanup() + b";".join(session.reset.after(session.statements))
+    return session.closing(end)
 
 
 def _ended(session: Session, last: PGresult) -> None:

@@ -33,7 +33,8 @@ class Reset:
     """The reset of one session, whose settings are to be restored to `baseline`.
 
     DISCARD SEQUENCES clears currval(), but also throws away the values that a sequence has cached, so that
-    each loan would use up a whole cache. It is left out for as long as the database has such a sequence.
+    each loan would use up a whole cache. It is left out for as long as the database has such a sequence,
+    and no loan of this session has called currval() or lastval().
     """
 
     def __init__(self, baseline: Mapping[str, str]) -> None:
@@ -52,7 +53,8 @@ class Reset:
         """Return the statements that follow this loan, less `DROP_TEMP`, which a commit needn't wait for."""
         self._writing_loans += loan.has_written
         asks = loan.has_written and (self._writing_loans <= _FIRST_WRITES or not self._writing_loans % _EVERY)
-        keeps_sequences = asks or self._has_cached_sequence
+        asks = asks and not loan.reads_sequences
+        keeps_sequences = asks or (self._has_cached_sequence and not loan.reads_sequences)
         if keeps_sequences or loan.has_old_currval:
             loan.sequences_reset(were_discarded=not keeps_sequences)
         if not (keeps_sequences or self._has_temp_schema or loan.leftovers or loan.has_own_plans):

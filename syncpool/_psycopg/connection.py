@@ -178,7 +178,7 @@ class PooledConnection(psycopg.Connection[Any]):
         if self._session is None:
             activity.wait_refused()
             raise self._refusal()
-        was_lost = pgconn.transaction_status == UNKNOWN
+        status_before = pgconn.transaction_status
         statements, name = session.statements, getattr(gen, "__name__", "")
         try:
             if name == "_stream_fetchone_gen":
@@ -202,12 +202,18 @@ class PooledConnection(psycopg.Connection[Any]):
         except psycopg.Error as error:
             if isinstance(error, protocol.NoAnswer) and (self._pipeline or name not in _PLAIN_WAITS):
                 activity.timed_out_mid_protocol()
-            if not was_lost and not isinstance(error, (DeadlineExceeded, CommitOutcomeUnknown)):
+            if status_before != UNKNOWN and not isinstance(error, (DeadlineExceeded, CommitOutcomeUnknown)):
                 self._raise_for_loss(session, error, name)
             raise
         except BaseException as error:
             if not isinstance(error, Exception):
                 session.invalidate(CloseReason.INTERRUPTED)
+                may_be_wrapped = (
+                    activity.is_wrapped or status_before == IDLE or name == "_stream_fetchone_gen"
+                )
+                if (session.is_shared or session.fence_reason) and self._autocommit and may_be_wrapped:
+                    # The borrower, who may go on, knows nothing of a transaction that the pool has begun.
+                    session.hang_up(CloseReason.INTERRUPTED, "a statement was interrupted")
             activity.wait_interrupted(pgconn.transaction_status)
             raise
         finally:
@@ -240,7 +246,7 @@ class PooledConnection(psycopg.Connection[Any]):
         elif session.is_lost and isinstance(error, ValueError):  # a COPY got one error more than it expects
             raise psycopg.OperationalError(session.pgconn.get_error_message()) from error
         if was_wrapped or session.statements.undone:
-            self._drive(session, transactions.after_failure(self, session))
+            self._drive(session, transactions.after_failure(self, session, is_unparsed=state == "42601"))
         if session.fence_reason and (state == "25006" or (was_wrapped and state in _NOT_IN_TRANSACTION)):
             raise outcome.fenced(session.fence_reason) from error
         if state == "25006":
@@ -304,7 +310,8 @@ class PooledConnection(psycopg.Connection[Any]):
             session.hang_up(CloseReason.LOST, "")
         in_flight = wait not in _HARMLESS_WAITS or self._pipeline is not None
         if activity.in_transaction or not self.autocommit:
-            in_flight = in_flight and session.statements.last.commits
+            last = session.statements.last
+            in_flight = in_flight and (last.commits or last.goes_on_after_end)
         if (in_flight or activity.is_committing) and not outcome.is_verdict(error):
             activity.outcome_became_unknown()
             raise outcome.unknown(error)

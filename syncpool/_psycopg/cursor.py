@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 import psycopg
-from psycopg import pq
+from psycopg import generators, pq
 from psycopg._preparing import Prepare
 from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
@@ -27,6 +27,7 @@ from .statements import Statements, is_stale
 IS_POOLED = "_is_pooled_cursor"
 
 _PREPARED, _UNPREPARED = Prepare.YES, Prepare.NO  # enum members are slow to look up
+_SOME_ROWS = (pq.ExecStatus.SINGLE_TUPLE, pq.ExecStatus.TUPLES_CHUNK)
 _QUERIES = ("select", "insert", "update", "delete", "with")
 _DATE_TYPES = [psycopg.postgres.types[name].oid for name in ("date", "timestamp", "timestamptz", "interval")]
 
@@ -67,14 +68,10 @@ def _subclass(base: Any) -> Any:
         base._check_results(cursor, results)
 
     def _stream_send_gen(cursor: Any, query: Any, params: Any = None, **options: Any) -> PQGen[None]:
-        # psycopg drops an error that follows a stream's last row, such as that of its commit.
-        send = base._stream_send_gen(cursor, query, params, **options)
-        return _start_rows(cursor, query, params, send, wraps_writes=True)
+        return _start_rows(cursor, query, params, base._stream_send_gen(cursor, query, params, **options))
 
     def _start_copy_gen(cursor: Any, statement: Any, params: Any = None) -> PQGen[None]:
-        # A COPY that commits by itself can meet a cancel after its commit, or while its rows are read.
-        send = base._start_copy_gen(cursor, statement, params)
-        return _start_rows(cursor, statement, params, send, wraps_writes=bool(current_limit()))
+        return _start_rows(cursor, statement, params, base._start_copy_gen(cursor, statement, params))
 
     def _executemany_gen_pipeline(cursor: Any, query: Any, params_seq: Any, returning: bool) -> PQGen[None]:
         return _in_time(
@@ -82,7 +79,9 @@ def _subclass(base: Any) -> Any:
         )
 
     methods = [_convert_query, _get_prepared, _check_results, _stream_send_gen, _start_copy_gen]
-    members = {method.__name__: method for method in (*methods, _executemany_gen_pipeline)}
+    members = {
+        method.__name__: method for method in (*methods, _executemany_gen_pipeline, _stream_fetchone_gen)
+    }
     if base._execute_gen is psycopg.Cursor._execute_gen:
         members["_execute_gen"] = _execute_gen
     return type(base)(
@@ -211,7 +210,8 @@ def _in_one_trip(
         session.activity.transaction_began()
     prepared, name = cursor._get_prepared(query, prepare)
     # Statements that await DEALLOCATE are left to the ordinary reset, which sends that too.
-    resets = resets and not statements.needs_cleanup()
+    # So is a call of the application's own code, since only its answer shows what it has changed.
+    resets = resets and not (statements.needs_cleanup() or effects.is_opaque)
 
     results: list[PGresult] = []
     refusal = None
@@ -240,7 +240,8 @@ def _in_one_trip(
     if session.unsent_settings:
         session.settings_answered(results)
     own = len(before) + (prepared is not _PREPARED and prepared is not _UNPREPARED)
-    if after and len(results) > own + 1 and results[own + 1].status == COMMAND_OK:
+    commit = own + 1 + after.index(b"COMMIT") if after else len(results)
+    if commit < len(results) and results[commit].status == COMMAND_OK:
         session.activity.wrap_ended()
         del results[own + 1 :]  # it is committed, whatever follows
     # An error may follow the rows: a deferred constraint is checked at the Sync.
@@ -280,16 +281,37 @@ def _drop_late_cancel(session: DriverSession, results: list[PGresult]) -> None:
         results.pop()
 
 
-def _start_rows(cursor: Any, query: Any, params: Any, send: PQGen[None], wraps_writes: bool) -> PQGen[None]:
+def _start_rows(cursor: Any, query: Any, params: Any, send: PQGen[None]) -> PQGen[None]:
     """Begin a stream() or a COPY, which psycopg's `send` then sends."""
     conn = cursor._conn
     if (session := getattr(conn, "_session", None)) is None or conn._pipeline:
         yield from send
         return
     yield from _convert(cursor, session, query, params)
-    effects = session.statements.last
-    yield from transactions.start_statement(conn, session, effects, must_wrap=wraps_writes and effects.writes)
+    yield from transactions.start_statement(conn, session, session.statements.last)
     yield from _deferring_start(conn, send)
+
+
+def _stream_fetchone_gen(cursor: Any, first: bool) -> PQGen[PGresult | None]:
+    """Read a stream's next rows. psycopg would drop an error that follows the last, such as its commit's."""
+    pgconn = cursor._pgconn
+    result: PGresult | None = yield from generators.fetch(pgconn)
+    if result is None:
+        return None
+    if result.status in _SOME_ROWS:
+        cursor.pgresult = result
+        cursor._tx.set_pgresult(result, set_loaders=first)
+        cursor._make_row = cursor._make_row_maker() if first else cursor._make_row
+        return result
+    if result.status not in (protocol.TUPLES_OK, COMMAND_OK):
+        cursor._raise_for_result(result)
+    rest: list[PGresult] = []
+    yield from protocol.answers(pgconn, rest)
+    protocol.deliver_notifications(pgconn)
+    protocol.raise_first_error(pgconn, rest)
+    if result.status == COMMAND_OK:
+        raise psycopg.ProgrammingError("the statement in stream() returns no rows: use execute()")
+    return None
 
 
 def _in_time(cursor: Any, params_seq: Iterable[Any], run: Callable[[Any], PQGen[None]]) -> PQGen[None]:

@@ -72,7 +72,10 @@ def refuse_statement(
     conn: Any, session: DriverSession, limit: Limit, consequence: str = "the statement was not sent"
 ) -> PQGen[NoReturn]:
     """Abort the open transaction, and raise."""
+    has_committed = conn._pipeline and _procedure_may_have_committed(session)
     yield from _abort(conn, session)
+    if has_committed:
+        raise _unknown(session, limit, "was stopped, and a procedure may have committed some of its work")
     raise exceeded(session, limit, consequence)
 
 
@@ -121,7 +124,11 @@ def bounded(conn: Any, gen: PQGen[_Value], session: DriverSession, limit: Limit)
         if is_cancel and pgconn.transaction_status == ACTIVE and not pgconn.pipeline_status:
             # stream() stops reading at the error, and would then send a cancel of its own.
             yield from cancels.run(answers(pgconn, []))
-        may_have_committed = cancels.sent and _may_have_committed(session)
+        # psycopg trips over a cancel's error that follows the end of a COPY, and so perhaps its commit.
+        is_after_copy = "cannot mix COPY" in str(error) or (
+            name == "copy_end" and isinstance(error, ValueError)
+        )
+        may_have_committed = cancels.sent and _may_have_committed(session, is_after_copy)
         if session.is_lost:
             raise
         if not cancels.settle(spent=is_cancel and "user request" in str(error)):
@@ -131,7 +138,7 @@ def bounded(conn: Any, gen: PQGen[_Value], session: DriverSession, limit: Limit)
                 session, limit, "was cancelled, and may have committed some or all of its work"
             ) from error
         if is_cancel:
-            raise exceeded(session, limit, "the statement was cancelled") from error
+            raise exceeded(session, limit, "the statement was cancelled") from error.with_traceback(None)
         raise
     if cancels.sent:
         yield from _after_vain_cancel(conn, session, cancels, name)
@@ -145,6 +152,8 @@ class _Cancels:
         self._session = session
         self.limit = limit
         self._cancel_at, self._cut_at = 0.0, NEVER
+        #: Behind a proxy, a cancel that comes too late costs the connection, so a short statement may finish.
+        self._lag = 0.0 if session.is_direct else _FIRST_PAUSE
         #: For each cancel, what `start_cancel` has returned.
         self.sent: list[Callable[[float], bool]] = []
 
@@ -157,7 +166,7 @@ class _Cancels:
             wanted = next(gen)
             while True:
                 wanted = gen.send((yield wanted))
-                if (now := Clock.now()) < limit.expires_at or activity.is_two_phase:
+                if (now := Clock.now()) < limit.expires_at + self._lag or activity.is_two_phase:
                     continue
                 self._cut_at = min(self._cut_at, now + GRACE)
                 if now >= self._cut_at:
@@ -187,12 +196,19 @@ class _Cancels:
         return is_settled
 
 
-def _may_have_committed(session: DriverSession) -> bool:
+def _may_have_committed(session: DriverSession, is_after_copy: bool) -> bool:
     """Return whether the statement that has just failed may have committed something first."""
-    statements, activity = session.statements, session.activity
+    statements = session.statements
     if statements.last.commits:
         return statements.last.count > 1 and statements.is_write_pending
-    return statements.last.is_procedure and not (activity.in_transaction or activity.is_wrapped)
+    if is_after_copy:
+        return statements.is_write_pending and session.pgconn.transaction_status == IDLE
+    return _procedure_may_have_committed(session)
+
+
+def _procedure_may_have_committed(session: DriverSession) -> bool:
+    activity = session.activity
+    return session.statements.is_procedure_pending and not (activity.in_transaction or activity.is_wrapped)
 
 
 def _after_vain_cancel(conn: Any, session: DriverSession, cancels: _Cancels, wait: str) -> PQGen[None]:

@@ -21,7 +21,7 @@ _MODES = {
 class LocalSettings:
     """What each of a loan's transactions begins with. Raises if one of `settings` can't hold there."""
 
-    __slots__ = ("changes_dates", "modes", "sets")
+    __slots__ = ("changes_dates", "modes", "only_lifts_limits", "sets")
 
     def __init__(self, settings: Mapping[str, str], pgconn: PGconn) -> None:
         values = {name.lower() if name.isascii() else name: value for name, value in settings.items()}
@@ -42,6 +42,10 @@ class LocalSettings:
         )
         if (level := values.get("default_transaction_isolation", "").lower()) in _ISOLATION_LEVELS:
             self.modes += b" ISOLATION LEVEL " + level.encode()
+        #: A statement that allows no transaction can do without these.
+        self.only_lifts_limits = all(
+            name.endswith("_timeout") and re.fullmatch(r"0\s*[a-z]*", value) for name, value in values.items()
+        )
         order = [name for name in values if name not in IDENTITY] + [
             name for name in IDENTITY if name in values
         ]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import psycopg
 from psycopg.abc import PQGen
-from psycopg.pq.abc import PGconn
 
 from .._sql.reader import NOTHING, Effects
 from ..errors import CommitOutcomeUnknown, one_line
 from .protocol import IDLE, ask
+from .session import DriverSession
 
 
 class Fenced(psycopg.OperationalError):
@@ -24,7 +24,7 @@ class CommitWatch:
 
     def wait_ended(self, last: Effects, status: int, autocommit: bool) -> None:
         """Record an exchange, which has left the transaction in `status`."""
-        if autocommit or (last is not NOTHING and (status == IDLE or last.commits)):
+        if autocommit or (last is not NOTHING and (status == IDLE or last.commits or last.goes_on_after_end)):
             self.may_have_committed = True
 
     def commit_began(self) -> None:
@@ -34,9 +34,10 @@ class CommitWatch:
         self.may_have_committed = self._before_commit
 
 
-def has_written(pgconn: PGconn) -> PQGen[bool]:
-    """Ask the server whether the open transaction has written anything."""
-    return ask(pgconn, b"select pg_catalog.pg_current_xact_id_if_assigned() is not null")
+def has_written(session: DriverSession) -> PQGen[bool]:
+    """Find out whether the open transaction has written anything. A NOTIFY is written only at the commit."""
+    question = b"select pg_catalog.pg_current_xact_id_if_assigned() is not null"
+    return session.statements.is_notify_pending or (yield from ask(session.pgconn, question))
 
 
 def is_goodbye(error: psycopg.Error) -> bool:

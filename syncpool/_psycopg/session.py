@@ -201,15 +201,21 @@ class DriverSession(ABC):
         if self.local is None:
             return (begin,)
         # DISCARD takes a snapshot, so it has a transaction of its own.
-        discard = (b"begin", DISCARD_PLANS, b"commit") if self._has_own_plans() else ()
+        discard = (b"begin", DISCARD_PLANS, b"commit") if self.must_discard_plans() else ()
         return *discard, *self.local.opening(begin)
 
     def closing(self, end: bytes) -> tuple[bytes, ...]:
         """Return the statements that end a transaction with `end`. They must go in one message."""
-        return (end, DISCARD_PLANS) if self.is_shared and self._has_own_plans() else (end,)
+        if not self.must_discard_plans():
+            return (end,)
+        # A commit that fails skips what follows it, and one that works may have run deferred triggers.
+        can_fail = end != b"ROLLBACK" and self.pgconn.transaction_status != protocol.INERROR
+        return (DISCARD_PLANS, end, DISCARD_PLANS) if can_fail else (end, DISCARD_PLANS)
 
-    def _has_own_plans(self) -> bool:
+    def must_discard_plans(self) -> bool:
         """Return whether this loan and a pooler's other clients must not use one another's cached plans."""
+        if not self.is_shared:
+            return False
         self.statements.notice_new_dates()
         return self.statements.has_own_plans or bool(self.local and self.local.changes_dates)
 

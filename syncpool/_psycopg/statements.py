@@ -51,6 +51,8 @@ class Statements(PrepareManager):
         self.has_orphans = False
         #: The session may hold an earlier loan's currval().
         self.has_old_currval = False
+        #: A loan has called currval() or lastval(), so others will.
+        self.reads_sequences = False
         self._transcript: list[bytes] | None = None
         self._configured_limits = self.prepare_threshold, self.prepared_max
         #: The settings that a RESET must go back to, other than the loan's own.
@@ -65,6 +67,8 @@ class Statements(PrepareManager):
         self.undone: dict[str, tuple[str, bool]] = {}
         #: The loan may have written: by now, before the last statement, and in the open transaction.
         self.has_written = self._had_written = self.is_write_pending = False
+        #: Among what is pending there is a NOTIFY, or a procedure that can commit by itself.
+        self.is_notify_pending = self.is_procedure_pending = False
         #: Stands for what names and literals mean: in the last statement, and from the next one on.
         self.scope: object = None
         self.next_scope: object = None
@@ -127,6 +131,8 @@ class Statements(PrepareManager):
         self.last, self._was_last_prepared, self._had_written = effects, False, self.has_written
         if effects.writes:
             self.has_written = self.is_write_pending = True
+            self.is_notify_pending |= effects.notifies
+            self.is_procedure_pending |= effects.is_procedure
 
     def write_began(self) -> None:
         """Note that a write is waiting for its commit."""
@@ -134,14 +140,15 @@ class Statements(PrepareManager):
 
     def transaction_ended(self) -> None:
         """Note that no write is waiting for a commit."""
-        self.is_write_pending = False
+        self.is_write_pending = self.is_notify_pending = self.is_procedure_pending = False
 
     def _follow(self, effects: Effects, changes: list[Change]) -> None:
         self.undone.update(self._undone_by(changes))
         if effects.unwinds and effects.ends:
             self.transaction_ended()
-        if effects.is_opaque and self._dates_before_call is None:
-            self._dates_before_call = self._dates()
+        self.reads_sequences |= effects.reads_sequence
+        if effects.is_opaque:
+            self._dates_before_call = self._dates_before_call or self._dates()
             self.leftovers |= {"prepare", "seed"}  # which the reset can look for, or clear, at little cost
             if self.next_scope is not UNSETTLED:
                 self.next_scope = object()  # what is prepared from here on serves this loan alone
@@ -163,7 +170,7 @@ class Statements(PrepareManager):
             for name in [name for name in ours if name in (names or (change.name,))]:
                 if not change.is_reset:
                     undone.pop(name, None)
-                elif change.is_followed:
+                elif change.is_followed and name != "application_name":
                     raise psycopg.ProgrammingError(
                         f"this SQL resets {name}, and its next statement would run before the pool could put "
                         "back the value from `settings` or `configure`. Send the RESET by itself."
@@ -233,7 +240,7 @@ class Statements(PrepareManager):
         self.last = NOTHING
 
     def loan_ended(self) -> None:
-        self.has_written = self.is_write_pending = False
+        self.has_written = self.is_write_pending = self.is_notify_pending = self.is_procedure_pending = False
         if self.next_scope is not None or self._loan_settings or self.leftovers or self.undone:
             self._loan_settings, self.undone, self.leftovers = {}, {}, frozenset()
             self.scope = self.next_scope = self._dates_before_call = None

@@ -1,8 +1,8 @@
 """What the pool sends around a borrower's statements and commits, so that its promises hold for each.
 
 An autocommit statement is *wrapped* where that takes a transaction: for the settings behind a transaction
-pooler, to keep it from writing on a former primary, or so that its commit has an answer of its own. The pool
-then begins one ahead of the statement, and commits it when the server would have.
+pooler, or to keep it from writing on a former primary. The pool then begins one ahead of the statement, and
+commits it when the server would have.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from ..events import CloseReason
 from . import deadline, outcome, protocol
 from .protocol import ACTIVE, IDLE, INERROR, INTRANS
 from .session import DriverSession
+from .statements import DISCARD_PLANS
 
 #: Outside a transaction the server refuses these, and a wrap would hide that.
 _NEED_TRANSACTION = ("lock", "declare")
@@ -31,13 +32,16 @@ _NEED_TRANSACTION = ("lock", "declare")
 _SYNC_WAIT = 1.0
 
 
-def begin_command(conn: Any, session: DriverSession, effects: Effects, must_wrap: bool = False) -> bytes:
+def begin_command(conn: Any, session: DriverSession, effects: Effects) -> bytes:
     """Return the BEGIN that has to go ahead of a statement, if any."""
     status = session.pgconn.transaction_status
     if not conn._autocommit:
         return (conn._begin_statement or conn._get_tx_start_command()) if status == IDLE else b""
     is_read_only = session.fence_reason or (conn._is_read_only_loan and session.is_shared)
-    if not (is_read_only or session.local or must_wrap):
+    local = session.local
+    if local and local.only_lifts_limits and (effects.runs_alone or effects.is_procedure):
+        local = None  # if the server has a limit of its own, that raises
+    if not (is_read_only or local or (effects.count > 1 and session.must_discard_plans())):
         return b""
     if status != IDLE and (status != ACTIVE or session.activity.in_transaction):
         return b""
@@ -47,21 +51,21 @@ def begin_command(conn: Any, session: DriverSession, effects: Effects, must_wrap
     return b"BEGIN READ ONLY" if is_read_only else b"BEGIN"
 
 
-def start_statement(
-    conn: Any, session: DriverSession, effects: Effects, must_wrap: bool = False
-) -> PQGen[None]:
+def start_statement(conn: Any, session: DriverSession, effects: Effects) -> PQGen[None]:
     """Send all that must precede a statement. Raise if the statement itself must not be sent."""
     limit = None if effects.unwinds or effects.finishes_prepared else current_limit() and conn._passed_limit()
     if session.activity.has_stray_cancel and not (limit or effects.unwinds):
         raise deadline.stray_cancel()
-    if conn._pipeline and conn._autocommit and type(conn._pipeline) is not _AutocommitPipeline:
-        _AutocommitPipeline.adopt(conn._pipeline)
+    if conn._pipeline and type(conn._pipeline) is not _Pipeline:
+        _Pipeline.adopt(conn._pipeline)
     if session.unsent_settings and not (limit and conn._autocommit):
         yield from send_settings(conn, session)
     # A refusal has to abort the transaction that the caller takes for begun, or what follows could commit.
-    if not (limit and conn._autocommit) and (begin := begin_command(conn, session, effects, must_wrap)):
+    if not (limit and conn._autocommit) and (begin := begin_command(conn, session, effects)):
         session.activity.transaction_began()
         conn._last_begin = begin, b""
+        if conn._autocommit and not conn._pipeline:  # a pipeline's next Sync would end it
+            session.activity.wrap_began()
         yield from send(conn, session, session.opening(begin))
         if conn._pipeline:
             yield from conn._pipeline._sync_gen()
@@ -71,6 +75,8 @@ def start_statement(
         yield from deadline.refuse_statement(conn, session, limit)
     if effects.commits:
         yield from _before_commit(conn, session, writes_first=effects.writes)
+    if effects.ends and session.pgconn.transaction_status == INTRANS and session.must_discard_plans():
+        yield from send(conn, session, (DISCARD_PLANS,))
     if effects.count == 1 and (effects.commits or effects.finishes_prepared):
         session.activity.commit_began(is_two_phase=effects.prepares_transaction or effects.finishes_prepared)
     if session.pgconn.transaction_status != INERROR and (steps := session.statements.take_preamble(effects)):
@@ -101,10 +107,10 @@ def after_statement(conn: Any, session: DriverSession) -> PQGen[None]:
         yield from _end_wrap(conn, session)
 
 
-def after_failure(conn: Any, session: DriverSession) -> PQGen[None]:
+def after_failure(conn: Any, session: DriverSession, is_unparsed: bool) -> PQGen[None]:
     """End the wrap of a statement that has raised. If only the client failed, it commits all the same."""
     session.statements.take_undone()
-    if session.statements.last.begins:
+    if session.statements.last.begins and not is_unparsed:
         session.activity.wrap_ended()
     if not conn._pipeline and session.pgconn.transaction_status != ACTIVE:
         yield from _end_wrap(conn, session)
@@ -130,6 +136,8 @@ def commit(conn: Any, session: DriverSession, command: bytes) -> PQGen[PGresult 
         raise
     if status == INERROR:  # the server answers ROLLBACK, with no error
         session.statements.forget()
+        if conn._pipeline:  # or the next statement would not know that it needs a BEGIN
+            yield from conn._pipeline._sync_gen()
         raise outcome.aborted()
     return result
 
@@ -146,11 +154,12 @@ def end_transaction(conn: Any, session: DriverSession, command: bytes) -> PQGen[
     try:
         yield from protocol.answers(pgconn, results)
     except psycopg.OperationalError:
-        if not results:
+        if len(results) <= steps.index(command):
             raise
     protocol.deliver_notifications(pgconn)
-    protocol.raise_first_error(pgconn, results[:1])
-    return results[0]
+    own = results[: steps.index(command) + 1]
+    protocol.raise_first_error(pgconn, own)
+    return own[-1]
 
 
 def send(conn: Any, session: DriverSession, steps: Sequence[bytes]) -> PQGen[None]:
@@ -188,7 +197,7 @@ def _before_commit(conn: Any, session: DriverSession, writes_first: bool = False
     if session.activity.has_stray_cancel:
         raise deadline.stray_cancel()
     if session.fence_reason and pgconn.transaction_status == INTRANS:
-        if writes_first or (yield from outcome.has_written(pgconn)):
+        if writes_first or (yield from outcome.has_written(session)):
             session.statements.forget()
             yield from conn._exec_command(b"ROLLBACK")
             if pipeline:
@@ -220,8 +229,8 @@ class _Expected(deque[Any]):
         return super().popleft() if self else None
 
 
-class _AutocommitPipeline(psycopg.Pipeline):
-    """A pipeline in which each Sync commits: by itself, or else by ending the wrap."""
+class _Pipeline(psycopg.Pipeline):
+    """A pipeline whose Sync is read to its end, and in autocommit mode commits by ending any wrap."""
 
     @classmethod
     def adopt(cls, pipeline: psycopg.Pipeline) -> None:

@@ -53,7 +53,17 @@ _OPENING = re.compile(r"[\s(]*(\w*)\s*(\w*)\s*(\w*)").match
 # On reversed text, so that the search can skip from bracket to bracket.
 _REVERSED_CALLS = re.compile(rf'\(\s*([{NAME}".]+)', re.A).findall
 _REVERSED_HARMLESS = frozenset((schema + name)[::-1] for name in _HARMLESS for schema in ("", "pg_catalog."))
-_LEADING_CALL = re.compile(rf'select\s+(?:\*\s*from\s+)?(?:pg_catalog\.)?([{NAME}".]+)\s*\(', re.A).match
+_LEADING_CALL = re.compile(rf'\Aselect\s+(?:\*\s*from\s+)?([{NAME}".]+)\s*\(', re.A).findall
+_FROM_TABLE = re.compile(rf'\bfrom\s+[{NAME}".]+(?![{NAME}".]|\s*\()', re.A).search
+_RUNS_ALONE = re.compile(
+    r"vacuum|cluster|reindex|\w+\s+(?:database|system|tablespace|(?:unique\s+)?index\s+concurrently)\b"
+).match
+#: Statements that name a function, or store a call of it, and don't run it.
+_ONLY_DEFINES = re.compile(
+    r"grant|revoke|comment|drop|(?:create|alter)\s+(?:or\s+replace\s+)?"
+    r"(?:function|procedure|view|rule|policy|trigger)\b"
+).match
+_ASSIGNMENT = re.compile(r"\w+\s*:?=").match
 _MODIFIES = re.compile(r'(?<!")\b(?:insert|update|delete|merge|into|create|execute|refresh)\b').search
 _INTO = re.compile(r'(?<!")\binto\b').search
 _SET = re.compile(
@@ -65,7 +75,9 @@ _TEMPORARY = re.compile(
     r"create\s+(?:or\s+replace\s+)?"
     r'(?:(?:global\s+|local\s+)?temp(?:orary)?\b|\w+\s+(?:if\s+not\s+exists\s+)?"?pg_temp"?\s*\.)'
 ).match
-_INTO_TEMPORARY = re.compile(r'\binto\s+(?:(?:global\s+|local\s+)?temp(?:orary)?\s|"?pg_temp"?\s*\.)').search
+_INTO_TEMPORARY = re.compile(
+    r'(?<!insert )\binto\s+(?:(?:global\s+|local\s+)?temp(?:orary)?\s|"?pg_temp"?\s*\.)'
+).search
 _SESSION_CALLS = re.compile(
     r"\b(?:(?P<lock>pg_(?:try_)?advisory_lock(?:_shared)?)|(?P<seed>setseed)|(?P<dblink>dblink_connect(?:_u)?)"
     r'|(?P<sequence>currval|lastval))"?\s*\('
@@ -128,6 +140,10 @@ class Effects:
     finishes_prepared: bool = False
     #: Outside a transaction, it can commit part of its work and go on.
     is_procedure: bool = False
+    #: It can't run in a transaction, as VACUUM can't.
+    runs_alone: bool = False
+    #: It sends a notification, which the server doesn't count as a write until the commit.
+    notifies: bool = False
     #: It is there to call the application's own code, which may do anything to the session.
     is_opaque: bool = False
     #: It reads what an earlier nextval() has left on the session.
@@ -154,7 +170,7 @@ def _read(sql: str, backslash_escapes: bool) -> Effects:
     effects, masked = Effects(), _mask(sql, backslash_escapes)
     followed = 0
     for start, end in statements(masked):
-        if not masked.startswith(("set", "reset"), start):
+        if not masked.startswith(("set", "reset", "commit", "end", "rollback"), start):
             followed = len(effects.changes)
         _read_statement(effects, masked[start:end], sql[start:end])
     effects.changes[:followed] = [each._replace(is_followed=True) for each in effects.changes[:followed]]
@@ -195,11 +211,17 @@ def _read_statement(effects: Effects, masked: str, sql: str) -> None:
         return
     effects.takes_snapshot |= first not in _WITHOUT_SNAPSHOT
     effects.writes = effects.writes or _may_write(first, masked)
+    effects.notifies |= first == "notify" or "pg_notify" in masked
+    effects.runs_alone |= bool(_RUNS_ALONE(masked))
     effects.is_procedure |= first == "call"
     if first in ("call", "do", "execute"):
         effects.is_opaque = True
-    elif call := _LEADING_CALL(masked):
-        effects.is_opaque |= not (call[1] in _HARMLESS or call[1].startswith(("pg_", "nextval", "setval")))
+    elif first == "select" and effects.writes:
+        calls = (
+            _LEADING_CALL(masked) if _FROM_TABLE(masked) else [c[::-1] for c in _REVERSED_CALLS(masked[::-1])]
+        )
+        for name in [call.removeprefix("pg_catalog.") for call in calls]:
+            effects.is_opaque |= not (name in _HARMLESS or name.startswith(("pg_", "nextval", "setval")))
     _read_session_state(effects, masked, sql, 0)
 
 
@@ -211,7 +233,7 @@ def _first_words(masked: str) -> tuple[str, ...]:
 
 def _may_write(first: str, masked: str) -> bool:
     if first not in _QUERIES:
-        return first not in _WITHOUT_SNAPSHOT and first not in ("close", "discard", "deallocate")
+        return first == "notify" or first not in _WITHOUT_SNAPSHOT | {"close", "discard", "deallocate"}
     if first == "copy" and not masked[4:].lstrip().startswith("("):
         return not re.search(r"\bto\s+stdout\b", masked)
     if ("into" in masked and _INTO(masked)) if first == "select" else _MODIFIES(masked):
@@ -221,7 +243,7 @@ def _may_write(first: str, masked: str) -> bool:
 
 def _read_session_state(effects: Effects, masked: str, sql: str, depth: int) -> None:
     """Add what one statement may do to the session. It may stand in a DO block, `depth` levels down."""
-    first, second, _ = _first_words(masked)
+    first, second, _ = _first_words("" if depth and _ASSIGNMENT(masked) else masked)
     if first in ("set", "reset"):
         _read_set(effects, masked)
     elif first in ("listen", "prepare"):
@@ -235,9 +257,7 @@ def _read_session_state(effects: Effects, masked: str, sql: str, depth: int) -> 
         effects.changes += Change("all", False, True), Change("session_authorization", False, True)
     elif first == "update" and second in ("pg_settings", "pg_catalog") and "pg_settings" in masked:
         effects.changes.append(Change("", False, False))
-    elif _TEMPORARY(masked) or (
-        first == "select" and not depth and "temp" in masked and _INTO_TEMPORARY(masked)
-    ):
+    elif "temp" in masked and _makes_temporary(first, masked, depth):
         effects.makes_temporary = True
         if not re.search(r"\bon\s+commit\s+drop\b", masked):
             effects.leftovers.append("temp")
@@ -245,8 +265,8 @@ def _read_session_state(effects: Effects, masked: str, sql: str, depth: int) -> 
         _read_block(effects, masked, sql, depth + 1)
     elif depth and first in ("commit", "rollback", "call"):
         effects.is_procedure = True
-    elif first == "create" and re.search(r"\bbegin\s+atomic\b", masked):
-        return  # a function's body, which doesn't run now
+    elif _ONLY_DEFINES(masked):
+        return
     if "set_config" in masked:
         _read_set_configs(effects, masked, sql)
     if "advisory_l" in masked or "setseed" in masked or "dblink_c" in masked or "val" in masked:
@@ -255,6 +275,12 @@ def _read_session_state(effects: Effects, masked: str, sql: str, depth: int) -> 
                 effects.reads_sequence = True
             else:
                 effects.leftovers.append(call.lastgroup)  # type: ignore[arg-type]
+
+
+def _makes_temporary(first: str, masked: str, depth: int) -> bool:
+    if first == "explain":
+        return "analy" in masked and bool(_TEMPORARY(masked, max(masked.find("create"), 0)))
+    return bool(_TEMPORARY(masked) or (first in ("select", "with") and not depth and _INTO_TEMPORARY(masked)))
 
 
 def _read_block(effects: Effects, masked: str, sql: str, depth: int) -> None:

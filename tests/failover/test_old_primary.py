@@ -54,6 +54,9 @@ def test_loans_on_the_old_primary_can_read_and_commit_no_write(pair, follow):
         with refused:
             write(conn)
         assert one(conn, "select count(*), pg_sleep_for('0') from t") == 0
+    for notify in ("notify jobs", "select pg_notify('jobs', '')"):
+        with refused:
+            single[0].execute(notify)
     for conn in (*writers, *readers, *single):
         pool.putconn(conn)
     assert ids(pair.standby) == []

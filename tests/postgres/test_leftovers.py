@@ -81,15 +81,69 @@ def test_sequence_keeps_its_cache_and_shows_no_borrower_anothers_value(pool, ser
                 assert pool.query("select nextval('numbers')") == [(number,)]
             else:
                 with pool.connection() as conn:
-                    assert (one(conn, "select nextval('numbers')"), one(conn, "select lastval()")) == (
-                        number,
-                    ) * 2
+                    assert one(conn, "select nextval('numbers')") == number
         for sql in ("select currval('numbers')", "select lastval()"):
             with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
                 pool.query(sql)
             pool.query("select nextval('numbers')")
     finally:
         server.sql("drop sequence numbers")
+
+
+def test_application_that_reads_currval_gives_up_the_cache_for_it(pool, server, table):
+    server.sql("drop sequence if exists numbers; create sequence numbers cache 1000")
+    try:
+        for _ in range(3):
+            with pool.connection() as conn:
+                assert one(conn, "select nextval('numbers')") == one(conn, "select lastval()")
+            with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState), pool.connection() as conn:
+                conn.execute("insert into t select 1 where false; select lastval()")
+    finally:
+        server.sql("drop sequence numbers")
+
+
+@pytest.mark.parametrize("how", ["commit by SQL", "rollback by SQL", "failed commit", "one string"])
+def test_plans_go_however_their_transaction_ends(any_pool, server, how):
+    server.sql("drop table if exists pairs; create table pairs (id int unique initially deferred)")
+    [(usual,)] = any_pool.query("select extract(epoch from timestamptz '1970-01-01')::int")
+    with any_pool.connection(settings=None if how == "one string" else {"TimeZone": "Asia/Tokyo"}) as conn:
+        conn.autocommit = how == "one string"
+        conn.execute("set local time zone 'Asia/Tokyo';" * conn.autocommit + MIDNIGHT)
+        if how == "failed commit":
+            conn.execute("insert into pairs values (1), (1)")
+            with pytest.raises(psycopg.IntegrityError):
+                conn.commit()
+        elif not conn.autocommit:
+            conn.execute(how.split()[0])
+    assert any_pool.query(MIDNIGHT) == [(usual,)]
+
+
+def test_plans_go_after_a_query_whose_function_has_changed_the_time_zone(make_pool, server):
+    server.sql(
+        "create or replace function midnight_in_tokyo() returns timestamptz language plpgsql as "
+        "$$ begin set time zone 'Asia/Tokyo'; return midnight(); end $$"
+    )
+    pool = make_pool(min_size=1, kwargs={"options": "-c TimeZone=UTC"})
+    pool.query("select midnight_in_tokyo()")
+    assert pool.query(MIDNIGHT) == [(0,)]
+
+
+@pytest.mark.parametrize("call", ["select use(%s)", "select 1, use(%s)", "select u.* from use(%s) u"])
+def test_statement_is_prepared_afresh_after_each_call_that_may_change_the_schema(pool, server, call):
+    server.sql(
+        """
+        drop schema if exists a, b cascade; create schema a; create schema b;
+        create table a.codes (v int); create table b.codes (v text);
+        create or replace function public.use(name text) returns text language sql
+            as $$ select set_config('search_path', name || ',public', false) $$
+        """
+    )
+    with pool.connection() as conn:
+        for schema in "ab":
+            conn.execute(call, [schema])
+            conn.execute("insert into codes values (%s)", ["007"], prepare=True)
+    assert server.sql("select v from b.codes") == [("007",)]
+    server.sql("drop schema a, b cascade; drop function use")
 
 
 @pytest.mark.parametrize("way", ["block", "query"])

@@ -4,6 +4,7 @@ from datetime import date, timedelta
 
 import psycopg
 import pytest
+from psycopg.adapt import Dumper
 
 from syncpool import ConnectionPool, Router
 from testbed import PgBouncer, Relay
@@ -150,3 +151,36 @@ def test_query_after_an_autocommit_stream_gets_its_rows(bouncer):
             conn.autocommit = True
             list(conn.cursor().stream("select 1"))
         assert pool.query("select 1 union select 2") == [(1,), (2,)]
+
+
+def test_settings_that_only_lift_limits_let_a_migration_build_an_index_concurrently(bouncer, server):
+    lifted = {"statement_timeout": 0, "lock_timeout": "0s"}
+    with ConnectionPool(bouncer.conninfo(), pooler="transaction", settings=lifted) as pool:
+        with pool.connection() as conn:
+            conn.autocommit = True
+            conn.execute("create index concurrently by_id on t (id)")
+            conn.execute("vacuum t")
+    assert server.sql("select to_regclass('by_id')::text") == [("by_id",)]
+
+
+def test_string_that_cannot_be_parsed_leaves_no_transaction_open(pool):
+    with pool.connection() as conn:
+        conn.autocommit = True
+        with pytest.raises(psycopg.errors.SyntaxError):
+            conn.execute("begin; selec 1; commit")
+        assert one(conn, TENANT) == "a"
+
+
+def test_interrupted_statement_leaves_no_transaction_that_its_borrower_does_not_know_of(pool, server):
+    class Stop(Dumper):
+        def dump(self, obj):
+            raise KeyboardInterrupt
+
+    with pytest.raises(psycopg.OperationalError), pool.connection() as conn:
+        conn.autocommit = True
+        conn.adapters.register_dumper(complex, Stop)
+        with pytest.raises(KeyboardInterrupt):
+            conn.cursor().executemany("insert into t values (%s)", [[1], [1j]])
+        with conn.transaction():
+            conn.execute("insert into t values (2)")
+    assert ids(server) == []

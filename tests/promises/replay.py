@@ -87,7 +87,9 @@ def replay(program, pool, admin):
                 result = None
             seen.append((step.source, repr(result)))
         except Exception as error:
-            seen.append((step.source, f"raised {type(error).__name__}"))
+            # Which of a pipeline's errors psycopg raises depends on when their answers arrive.
+            is_echo = isinstance(error, psycopg.errors.PipelineAborted) and error.__context__
+            seen.append((step.source, f"raised {type(is_echo or error).__name__}"))
             if not step.is_caught:
                 raise
 

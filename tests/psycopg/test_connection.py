@@ -188,7 +188,7 @@ def test_query_that_another_thread_is_about_to_send_misses_the_next_loan(pool, s
     with pool.connection() as conn:
         conn.execute("insert into t values (2)")
         returned.set()
-        with pytest.raises(psycopg.OperationalError):
+        with pytest.raises(psycopg.InterfaceError, match="returned to the pool"):
             worker()
     assert ids(server) == [2]
 

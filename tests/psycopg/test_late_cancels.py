@@ -37,6 +37,8 @@ def test_cancel_during_a_logged_commit_does_not_hide_that_commit(make_pool, serv
                         write(conn)
                 except DeadlineExceeded:  # on a busy machine it may not get as far as its commit
                     assert ids(server) == []
+                except CommitOutcomeUnknown:  # their answers come in parts, and the cancel fell among them
+                    assert write in (by_stream, by_copy) and seconds < 30
                 else:
                     assert ids(server) == [1]
     finally:
@@ -114,17 +116,59 @@ def test_deadline_does_not_wait_for_pgpool_to_hang_up(server, monkeypatch):
 
 @pytest.mark.parametrize("way", ["stream", "copy"])
 @pytest.mark.parametrize(("count", "writes"), [(10, False), (10**8, False), (10, True), (10**5, True)])
-def test_slow_reader_in_autocommit_is_stopped_and_has_written_nothing(pool, server, way, count, writes):
+def test_slow_reader_in_autocommit_is_stopped_and_told_if_it_has_written(pool, server, way, count, writes):
     sql = f"select generate_series(1, {count})"
     if writes:
         sql = f"with new as (insert into t values (1) returning id) {sql} from new"
-    with pytest.raises(DeadlineExceeded), deadline_when() as limit, pool.connection() as conn:
+    stopped = pytest.raises((DeadlineExceeded, CommitOutcomeUnknown))
+    with stopped as caught, deadline_when() as limit, pool.connection() as conn:
         conn.autocommit = True
         with conn.cursor().copy(f"copy ({sql}) to stdout") if way == "copy" else nullcontext() as copy:
             for number, _ in enumerate(copy or conn.cursor().stream(sql)):
                 assert number == 0
                 limit.expire()
-    assert (ids(server), closes(pool)) == ([], {})
+    assert (ids(server), closes(pool)) == ([1] if caught.type is CommitOutcomeUnknown else [], {})
+
+
+@pytest.mark.parametrize("way", ["pipeline", "executemany"])
+def test_procedure_that_has_committed_ahead_of_a_refused_statement_invites_no_retry(pool, server, way):
+    server.sql(
+        "create or replace procedure add_row(id int) language plpgsql as "
+        "$$ begin insert into t values (id); commit; end $$"
+    )
+
+    def rows():
+        yield [1]
+        limit.expire()
+        yield [2]
+
+    with pytest.raises(CommitOutcomeUnknown), deadline_when() as limit, pool.connection() as conn:
+        conn.autocommit = True
+        if way == "executemany":
+            conn.cursor().executemany("call add_row(%s)", rows())
+        with conn.pipeline():
+            for row in rows():
+                conn.execute("call add_row(%s)", row)
+    assert 2 not in ids(server)
+
+
+def test_autocommit_stream_commits_without_waiting_for_its_reader(pool, server):
+    with pool.connection() as conn:
+        conn.autocommit = True
+        for _ in conn.cursor().stream("insert into t values (1) returning id"):
+            until(lambda: ids(server) == [1])
+
+
+def test_pipeline_goes_on_in_a_new_transaction_after_a_failed_one(pool, server):
+    with pytest.raises(ZeroDivisionError), pool.connection() as conn, conn.pipeline() as pipeline:
+        with pytest.raises(psycopg.DataError):
+            conn.execute("select 1 / 0")
+            pipeline.sync()
+        with pytest.raises(psycopg.errors.InFailedSqlTransaction):
+            conn.commit()
+        conn.execute("insert into t values (1)")
+        raise ZeroDivisionError
+    assert ids(server) == []
 
 
 @pytest.mark.parametrize("sql", ["insert into t values (1); commit; " + SLEEP, "call half_done()"])
@@ -203,11 +247,7 @@ def lone_primary():
 @pytest.mark.slow
 @pytest.mark.parametrize("level", ["warning", "error"])
 @pytest.mark.parametrize("write", WRITES)
-def test_write_that_missed_its_standby_at_a_deadline_is_not_reported_as_done(
-    lone_primary, monkeypatch, write, level
-):
-    if write in (by_stream, by_copy):  # these have a COMMIT of their own, which is cut and not cancelled
-        monkeypatch.setattr(enforcement, "GRACE", 0.5)
+def test_write_that_missed_its_standby_at_a_deadline_is_not_reported_as_done(lone_primary, write, level):
     with ConnectionPool(lone_primary.conninfo(), settings={"client_min_messages": level}) as pool:
         with (
             pytest.raises(CommitOutcomeUnknown),

@@ -164,3 +164,23 @@ def test_set_does_what_set_config_does(conn, name, value):
     wanted = one(conn, state, {"name": name})
     conn.execute('drop schema "a ""b"", c", "É"')
     assert found == wanted
+
+
+@pytest.mark.parametrize(
+    ("sql", "leftovers"),
+    [
+        ("grant execute on function pg_advisory_lock(bigint) to app", []),
+        ("create view locks as select pg_try_advisory_lock(1)", []),
+        ("do $$ declare listen int; begin listen := 1; end $$", []),
+        ("with a as (select 1) select * into temp b from a", ["temp"]),
+        ("with a as (select 1) insert into temp select * from a", []),
+        ("explain analyze create temp table b as select 1", ["temp"]),
+    ],
+)
+def test_state_is_left_only_by_what_runs_now(sql, leftovers):
+    assert read(sql).leftovers == leftovers
+
+
+def test_reset_that_only_a_commit_follows_affects_no_statement():
+    [change] = read("begin; update t set id = 1; reset statement_timeout; commit").changes
+    assert not change.is_followed
