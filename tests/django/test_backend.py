@@ -285,7 +285,7 @@ def test_options_may_be_text(server):
         assert (type(pool).__name__, pool.max_size, pool.timeout) == ("FailoverPool", 10, 30)
         assert sql("show work_mem") == "7MB"
         assert type(connections["plain"].pool).__name__ == "ConnectionPool"
-        assert "assume_role can't work" in str(error_of(sql, "select 1", None, "shared"))
+        assert sql("select current_user", None, "shared") == "visitor"
     """
     pool = {"max_size": "10", "timeout": "30s", "max_idle": "", "failover": "true"}
     others = {
