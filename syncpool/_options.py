@@ -59,6 +59,8 @@ class Options:
     pooler: Pooler | None
     #: False in a null pool, which closes a connection that nobody is waiting for.
     keeps_idle: bool = True
+    #: Stands for the database in a scope. A router's pools share one, as do those of a Django alias.
+    family: object = None
 
     def sizes(self) -> tuple[int, int]:
         return self.min_size, self.max_size

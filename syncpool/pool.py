@@ -35,6 +35,7 @@ from ._psycopg.connection import PooledConnection
 from ._psycopg.lending import forget_close, is_in_transaction, pool_of, was_closed
 from ._psycopg.query import ask
 from ._runtime.fork import PerProcess
+from ._runtime.scope import SettingsBlock
 from ._sizing.advice import Advice, judge
 from ._sizing.saturation import LoadWatch
 from .events import Listener
@@ -138,6 +139,7 @@ class ConnectionPool(Generic[Conn]):
         policy: ServerPolicy = unknown.pop("_policy", None) or FixedPolicy()
         # So does `syncpool.compat` its classes of error, and the rule of its null pool.
         errors, keeps_idle = unknown.pop("_errors", {}), unknown.pop("_keeps_idle", True)
+        family = unknown.pop("_family", None) or object()
         if check is ConnectionPool.check_connection:  # the pool's own ping does the same, under a time limit
             check, ping_after = None, 0.0
         options = check_arguments(SimpleNamespace(**locals()))
@@ -331,6 +333,16 @@ class ConnectionPool(Generic[Conn]):
         attempts = checked.count("attempts", attempts, 1)
         return retry.run(self._handle, context, checked.plain_function("fn", fn), attempts)
 
+    def use_settings(self, settings: Settings) -> SettingsBlock:
+        """Apply server settings to every loan of this pool inside a ``with`` block or a decorated function.
+
+        They hold from the next statement, also on a connection that is borrowed already, and through commits
+        and rollbacks. Blocks nest, and follow threads and greenlets as a context variable does.
+
+        :param settings: Names and values, such as ``{"app.tenant": 7}``.
+        """
+        return SettingsBlock(self._handle.options.family, settings)
+
     def open(self, wait: bool = False, timeout: float = 30.0) -> None:
         """Start connecting now, in the background. It is cheap to call again.
 
@@ -416,7 +428,9 @@ class ConnectionPool(Generic[Conn]):
         """
         caller = calling_frame()
         # The label is added afterwards, so that no pattern of `label_limits` applies.
-        options = replace(self._handle.checkout_options(caller, timeout), label="health", ping=True)
+        options = replace(
+            self._handle.checkout_options(caller, timeout), label="health", ping=True, pool=None
+        )
         return check_health(self._handle, CheckoutContext(self._handle, self, options, caller))
 
     def advice(self) -> Advice:

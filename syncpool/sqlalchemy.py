@@ -17,6 +17,8 @@ from psycopg.types.hstore import register_hstore
 from psycopg.types.json import Json, Jsonb
 
 from . import ConnectionPool
+from ._core.scoping import ORM_LABEL
+from ._web import sessions
 from ._web.options import equivalent_option
 from .events import logger
 
@@ -152,9 +154,13 @@ class _Dialect(PGDialect_psycopg):
                 "this engine borrows from a syncpool pool, and would ignore its URL and connect arguments: "
                 "give them to the pool instead"
             )
-        conn = pool.getconn(label="SQLAlchemy")
+        if (kept := sessions.resume(pool)) is not None:
+            _pools[kept] = pool
+            return kept
+        conn = pool.getconn(label=ORM_LABEL)
         try:
             _pools[conn] = pool
+            sessions.watch(conn)
             # All that is set on `conn` ends with the loan, so the pool's other borrowers see none of it.
             conn.row_factory = tuple_row
             if issubclass(conn.cursor_factory, psycopg.RawCursor):
@@ -186,9 +192,13 @@ class _Dialect(PGDialect_psycopg):
         if hstore := context.types.get("hstore"):  # found at the engine's first connect
             register_hstore(hstore, conn)
 
+    def do_rollback(self, dbapi_connection: Any) -> None:
+        sessions.spare_stream(getattr(dbapi_connection, "dbapi_connection", dbapi_connection))
+        super().do_rollback(dbapi_connection)
+
     def do_close(self, dbapi_connection: Any) -> None:
         if (pool := _pools.pop(dbapi_connection, None)) is not None:
-            pool.putconn(dbapi_connection)
+            sessions.keep_or_return(pool, dbapi_connection)
         else:
             self.do_terminate(dbapi_connection)
 

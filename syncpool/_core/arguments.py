@@ -49,6 +49,7 @@ def check_arguments(given: SimpleNamespace) -> Options:
         num_workers=sys.maxsize if workers is None else checked.count("num_workers", workers, 1),
         pooler=pooler,
         keeps_idle=given.keeps_idle,
+        family=given.family,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import NamedTuple
 
 from .._runtime.backoff import MAX_DELAY, REJECTED_REFILL_DELAY, backoff
@@ -33,6 +34,13 @@ class Outage(NamedTuple):
     def current_until(self) -> float:
         """The time by which another attempt would have failed, if the pool were still trying."""
         return 2 * self.last.ended_at - self.last.started_at + 2 * MAX_DELAY
+
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether the server is up, and allows the pool no more connections than it has."""
+        return bool(
+            re.search(r"too many (clients|connections)|slots are reserved", str(self.last.error), re.I)
+        )
 
     def has_lasted(self, seconds: float, now: float) -> bool:
         """Return whether connects have failed for `seconds` on end, and were still failing just now."""

@@ -12,6 +12,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
+from .._options import Options
 from .._postgres.session import Session
 from .._psycopg.connection import PooledConnection
 from .._psycopg.session import Lender
@@ -67,6 +68,8 @@ class CheckoutOptions:
     pattern: str | None = None
     #: Make a round trip first, however lately the connection has answered.
     ping: bool = False
+    #: The pool's options. None if the checkout is the pool's own, and takes nothing from a scope.
+    pool: Options | None = None
 
 
 def within_deadline(ends_at: float) -> float:

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from .._psycopg.connection import PooledConnection, take_checkout
 from .._psycopg.lending import pool_of, was_closed
+from .._runtime.scope import Scope, current_scope
+from . import scoping
 from .checkout import CallSite, CheckoutOptions
 
 
@@ -37,9 +39,22 @@ class CheckoutContext:
                 "Make a new one for each use, as in `with pool.connection() as conn:`."
             ) from None
         try:
-            conn = self._conn = self._lender.acquire(self._pool, self._options, self._site)
+            if (scope := current_scope()) is None or self._options.pool is None:
+                conn = self._conn = self._lender.acquire(self._pool, self._options, self._site)
+            else:
+                conn = self._conn = self._acquire_in(scope)
         except BaseException:
             self._is_free = True
+            raise
+        return conn
+
+    def _acquire_in(self, scope: Scope) -> PooledConnection:
+        options = scoping.options_in(scope.unit, self._options)
+        conn = self._lender.acquire(self._pool, options, self._site)
+        try:
+            scoping.attach(conn, scope, options)
+        except BaseException:
+            roll_back_and_return(conn)
             raise
         return conn
 

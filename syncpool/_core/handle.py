@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Literal
 
@@ -18,6 +17,8 @@ from . import control, messages
 from .checkout import POOL_DEFAULT, CallSite, CheckoutOptions
 from .local import LocalPool
 from .reporter import Reporter
+from .sandbox import Sandbox
+from .scoping import first_match
 
 
 class PoolHandle:
@@ -35,13 +36,17 @@ class PoolHandle:
         self.status: Literal["unopened", "open", "closed"] = "unopened"
         #: The options of a checkout that is given no arguments. None if each has to record its stack.
         self.defaults = (
-            None if options.leak_stacks else CheckoutOptions(options.timeout, options.leak_threshold)
+            None
+            if options.leak_stacks
+            else CheckoutOptions(options.timeout, options.leak_threshold, pool=options)
         )
         self._make_local = make_local
         #: For any of the pool's errors, a subclass to raise in its place.
         self._errors = errors
         self._locals: PerProcess[LocalPool] = PerProcess()
         self._last_used: LocalPool | None = None
+        #: Lends in the pool's place, during a test.
+        self.sandbox: Sandbox | None = None
 
     def allow_use(self) -> None:
         if self.status == "unopened":
@@ -61,6 +66,8 @@ class PoolHandle:
 
     def acquire(self, pool: object, options: CheckoutOptions, site: CallSite) -> PooledConnection:
         """Lend a connection in this process. `pool` is the public object that it is to belong to."""
+        if self.sandbox is not None:
+            return self.sandbox.acquire(pool, options, site)
         local = self._last_used
         if local is None or self.status != "open" or not local.is_current_process():
             local = self._last_used = self.local()
@@ -122,12 +129,6 @@ class PoolHandle:
             traceback.StackSummary.extract(traceback.walk_stack(caller), lookup_lines=False)
             if options.leak_stacks
             else None,
-            _first_match(label, options.label_limits) if options.label_limits and label is not None else None,
+            first_match(label, options.label_limits) if options.label_limits and label is not None else None,
+            pool=options,
         )
-
-
-def _first_match(label: str, patterns: Iterable[str]) -> str | None:
-    for pattern in patterns:
-        if fnmatchcase(label, pattern):
-            return pattern
-    return None

@@ -20,6 +20,7 @@ from typing import Any
 from .._options import Options
 from .._postgres.release import end_loan
 from .._postgres.session import Session
+from .._psycopg import following
 from .._psycopg.connection import PooledConnection, take_checkout
 from .._psycopg.cooperation import cooperate
 from .._psycopg.lending import connection_maker, disarm, let_go_of_pool, note_loss
@@ -27,8 +28,9 @@ from .._runtime import fork, gevent
 from .._runtime.backoff import backoff
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
+from .._runtime.scope import current_scope
 from .._runtime.worker import Inbox
-from ..errors import DeadlineExceeded
+from ..errors import CommitOutcomeUnknown, DeadlineExceeded
 from ..events import CloseReason, EventKind, is_reporting
 from . import leaks, messages, refusals, threadless
 from .breaker import Outage
@@ -230,11 +232,15 @@ class LocalPool:
             # That may have been a connect on this thread, which worked or has a better error to give.
             if (outage := state.outage) and not outage.last.is_rejection:
                 raise refusals.breaker_open(connector, options, checkout.asked_at, outage)
-        if not state.enqueue(checkout, max_waiting):
+        # A request that has committed can't be sent away to try again.
+        is_spared = (
+            (scope := current_scope()) is not None and scope.unit.is_request and scope.unit.has_committed
+        )
+        if not state.enqueue(checkout, 0 if is_spared else max_waiting):
             raise refusals.queue_too_long(connector, options, checkout.asked_at)
         while checkout.entry is None:
             threadless.fill(connector)
-            pause = min(poll, self._time_to_shed(checkout, now))
+            pause = poll if is_spared else min(poll, self._time_to_shed(checkout, now))
             if not pause:
                 raise refusals.overloaded(connector, options, checkout.asked_at)
             left = checkout.deadline - Clock.now()
@@ -266,7 +272,10 @@ class LocalPool:
             # A finalizer or a signal handler is returning it, and I/O under the lock would hold up everyone.
             session.cut(CloseReason.INTERRUPTED, "it was returned by a finalizer")
             return None
+        is_write_pending = session.statements.is_write_pending
         failure = end_loan(session, conn, commit, self.options, troubles.append)
+        if is_write_pending and commit and (failure is None or isinstance(failure, CommitOutcomeUnknown)):
+            following.note_commit(conn, session)
         if session.invalid_reason:
             note_loss(conn, session.invalid_reason)
         if session.writes.is_demoted and session.writes.take_demotion():

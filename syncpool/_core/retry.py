@@ -16,6 +16,7 @@ from .._psycopg.outcome import Fenced
 from .._psycopg.statements import is_stale
 from .._runtime.backoff import backoff
 from .._runtime.clock import Clock
+from .._runtime.scope import Scope, current_scope
 from ..errors import CommitOutcomeUnknown, DeadlineExceeded, one_line
 from . import control
 from .checkout import binding_deadline
@@ -27,6 +28,21 @@ _Value = TypeVar("_Value")
 
 def run(
     handle: PoolHandle, context: CheckoutContext, function: Callable[[Any], _Value], attempts: int
+) -> _Value:
+    scope = Scope(current_scope())  # it hears of commits on other connections too
+    try:
+        scope.open()
+        return _run(handle, context, function, attempts, scope)
+    finally:
+        scope.close()
+
+
+def _run(
+    handle: PoolHandle,
+    context: CheckoutContext,
+    function: Callable[[Any], _Value],
+    attempts: int,
+    scope: Scope,
 ) -> _Value:
     failures = 0
     while True:
@@ -42,7 +58,12 @@ def run(
         except psycopg.Error as error:
             failures += 1
             # With no attempt, it is the checkout that failed, and that has had its whole timeout.
-            if attempt is None or failures >= attempts or not _is_worth_retrying(error, attempt):
+            if (
+                attempt is None
+                or failures >= attempts
+                or scope.has_committed
+                or not _is_worth_retrying(error, attempt)
+            ):
                 raise
             if attempt.demoted and (local := handle.existing()) and not local.source.follows_primary:
                 control.drain(local)  # new connections look the name up again

@@ -296,7 +296,9 @@ class PoolState(Generic[Resource]):
 
     def _is_pressed(self, now: float) -> bool:
         """Return whether callers are waiting for one another, not for a connect, a probe or a failover."""
-        if not self._waiters or len(self._entries) < self.max_size:
+        if not self._waiters:
+            return False
+        if len(self._entries) < self.max_size and not (self.outage and self.outage.is_at_limit):
             return False
         entries = self._entries.copy()
         is_lending = now - self._returned_at < RELIEF_NEEDED or any(map(attrgetter("is_lent"), entries))

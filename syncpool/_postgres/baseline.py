@@ -48,11 +48,15 @@ def read_baseline(pgconn: PGconn, candidates: Iterable[str], deadline: float) ->
     return found | {name: value for name, value in identity.items() if value != "none"}
 
 
+def leftovers(pgconn: PGconn, deadline: float) -> list[str]:
+    """Return what the session holds that a reset would remove, other than settings."""
+    result = protocol.execute(pgconn, _LEFTOVERS, deadline)
+    return [name for column, name in enumerate(_LEFTOVER_NAMES) if result.get_value(0, column) == b"t"]
+
+
 def refuse_leftovers(pgconn: PGconn, deadline: float) -> None:
     """Raise `ConnectionRejected` if `configure` has left something that the reset would remove."""
-    result = protocol.execute(pgconn, _LEFTOVERS, deadline)
-    left = [name for column, name in enumerate(_LEFTOVER_NAMES) if result.get_value(0, column) == b"t"]
-    if left:
+    if left := leftovers(pgconn, deadline):
         raise ConnectionRejected(
             f"configure left {' and '.join(left)} on the session, which the reset after each loan would "
             "remove. Make it inside the loan that needs it, or pass reset_session=False."

@@ -29,7 +29,7 @@ _UNRESTORABLE = "the session's settings can't be restored"
 
 def new_session(conn: psycopg.Connection[Any], target: Target, options: Options) -> Session:
     """Return a session with no transaction open, for a connection that has just logged in."""
-    session = Session(conn, options.pooler, target.silence_limit)
+    session = Session(conn, options.pooler, target.silence_limit, options.family)
     if options.pooler == "transaction" and conn.pgconn.transaction_status != protocol.IDLE:
         raise poolers.changes_session("the connect() of connection_class runs SQL")
     if type(session.conn) is not psycopg.Connection:  # its connect() may have left a transaction open

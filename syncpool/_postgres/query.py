@@ -16,7 +16,8 @@ from .session import lent_session
 
 def run_query(conn: PooledConnection, query: Any, params: Params | None, options: Options) -> list[Any]:
     """Run a statement and return its rows. The caller then ends the loan, and commits unless this raises."""
+    session = lent_session(conn)
+    if options.reset_session and not session.is_sandbox:
+        session.statements.end_with_next()
     # A deadline's cancel could hit a reset that is sent along, which would cost the connection.
-    return run_statement(
-        conn, query, params, resets_inline(lent_session(conn), options) and not current_limit()
-    )
+    return run_statement(conn, query, params, resets_inline(session, options) and not current_limit())

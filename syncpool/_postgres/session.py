@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -22,14 +22,16 @@ from .._psycopg.statements import DISCARD_PLANS
 from .._runtime import fork_hooks, threads
 from .._runtime.clock import Clock
 from .._runtime.locks import new_lock
+from .._runtime.scope import normalized
 from .._runtime.sockets import Socket
-from .._sql.settings import affects_plans, apply_sql
+from .._sql.settings import DATE_FORMATS, IDENTITY, QUOTING, affects_plans, apply_sql, set_sql
 from ..events import CloseReason
 from . import addresses, cancel
 from .reset import DEALLOCATE_ALL, DROP_TEMP, Reset, is_answer
 
 #: How long the server may take to accept a message of the pool's own.
 SEND_TIMEOUT = 2.0
+_READ_BY_CLIENT = frozenset(name.lower() for name in (*DATE_FORMATS, *QUOTING))
 
 #: Unlike a WeakSet, this can be listed while other threads add to it: `keyrefs` copies it in one step.
 _sessions: weakref.WeakKeyDictionary[Session, None] = weakref.WeakKeyDictionary()
@@ -60,8 +62,10 @@ class Session(DriverSession):
         "undo",
     )
 
-    def __init__(self, conn: psycopg.Connection[Any], pooler: Pooler | None, silence_limit: float) -> None:
-        super().__init__(conn, is_behind_pooler=bool(pooler))
+    def __init__(
+        self, conn: psycopg.Connection[Any], pooler: Pooler | None, silence_limit: float, family: object
+    ) -> None:
+        super().__init__(conn, bool(pooler), family)
         self.pooler = pooler
         #: As the server knows it, for reports. None behind a transaction pooler, where it keeps changing.
         self.backend_pid: int | None = None
@@ -84,7 +88,7 @@ class Session(DriverSession):
         self.last_response_at = Clock.now()
 
         self.reset = Reset({})
-        #: The names in the loan's own `settings`.
+        #: Every name that has been in the loan's `settings`.
         self.loan_names: tuple[str, ...] = ()
         #: A transaction pooler is keeping a server for this session, until it is sent any message.
         self.is_pinned = False
@@ -235,12 +239,55 @@ class Session(DriverSession):
         else:
             # They are committed at once, so that a rollback of the borrower's doesn't undo them.
             self.apply_with((*_steps_for(settings), b"begin", b"commit"), are_sent=are_sent)
-        self.loan_names = tuple(settings)
-        self.mark_used()
-        self.writes.loan_set_read_only(
-            any(key.lower() == "default_transaction_read_only" for key in settings)
+        self._note_settings(settings, tuple(settings))
+
+    def change_settings(self, wanted: dict[str, str]) -> Sequence[bytes]:
+        statements, status = self.statements, self.pgconn.transaction_status
+        is_idle = status == protocol.IDLE and not self.pgconn.pipeline_status
+        if wanted == self.settings and not (
+            statements.is_provisional and (is_idle or statements.has_unwound)
+        ):
+            return ()
+        if status == protocol.INERROR:  # nothing but a rollback can run
+            statements.enter_scope(self.settings, is_provisional=True)
+            statements.unwound()
+            return ()
+        before, base = normalized(self.settings), normalized(statements.pool_settings)
+        changed = {name for name in (*before, *wanted) if before.get(name) != wanted.get(name)}
+        if not (is_idle or self.is_sandbox):
+            for name in [
+                name for name in wanted if name in changed and name.startswith("default_transaction_")
+            ]:
+                raise psycopg.ProgrammingError(
+                    f"use_settings() can't change {name} for a transaction that has begun, so this statement "
+                    "was not sent. Commit first, or apply it before the transaction's first statement."
+                )
+        # Each name is set again, since a rollback may have taken any of them back to an earlier value.
+        names = [*normalized(dict.fromkeys(self.loan_names, "")) | wanted]
+        names.sort(key=lambda name: name in IDENTITY and 1 + IDENTITY.index(name))
+        values = {name: wanted.get(name, base.get(name)) for name in names}
+        if self.is_shared:
+            both = {**self._pool_settings, **wanted}
+            self.begin_with(LocalSettings(both, self.pgconn) if both else None)
+        elif is_idle:
+            self.apply_with((*_steps_for(values), b"begin", b"commit"))
+            self.sends_first = not _READ_BY_CLIENT.isdisjoint(names)
+        self.is_following = True
+        self._note_settings(wanted, tuple(names), is_provisional=not is_idle)
+        return (
+            () if is_idle else [set_sql(name, value, local=self.is_shared) for name, value in values.items()]
         )
-        self.statements.enter_scope(settings)
+
+    def _note_settings(
+        self, settings: Mapping[str, str], names: tuple[str, ...], is_provisional: bool = False
+    ) -> None:
+        self.settings, self.loan_names = settings, names
+        self.mark_used()
+        self.writes.loan_set_read_only("default_transaction_read_only" in map(str.lower, settings))
+        self.statements.enter_scope(settings, is_provisional=is_provisional)
+
+    def become_sandbox(self) -> None:
+        self.is_sandbox = self.is_following = True
 
     def pin_taken(self) -> None:
         self.mark_used()
@@ -255,11 +302,11 @@ class Session(DriverSession):
             self.mark_clean()
         self.activity.loan_ended()
         self.statements.loan_ended()
-        self.is_pinned = False
+        self.is_pinned = self.is_following = self.is_sandbox = False
         if self.loan_names:
             self.writes.loan_set_read_only(False)
             self.begin_with(self._pool_local)
-            self.loan_names = ()
+            self.loan_names, self.settings = (), {}
             self.apply_with(())
 
     def is_silent(self) -> bool:
@@ -307,7 +354,7 @@ class Session(DriverSession):
         return None if request is None else cancel.start(request)
 
 
-def _steps_for(settings: Mapping[str, str]) -> tuple[bytes, ...]:
+def _steps_for(settings: Mapping[str, str | None]) -> tuple[bytes, ...]:
     """Return the statements that bring a session under a loan's `settings`."""
     has_own_plans = [name for name in settings if affects_plans(name)]
     return (apply_sql(settings), DISCARD_PLANS) if has_own_plans else (apply_sql(settings),)

@@ -10,8 +10,9 @@ from __future__ import annotations
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import psycopg
@@ -24,10 +25,11 @@ from psycopg.sql import Composable
 
 from .._runtime import sockets
 from .._runtime.deadlines import Limit, current_limit
+from .._runtime.scope import Scope
 from .._sql import reader
 from ..errors import CommitOutcomeUnknown, ConnectionClosed, DeadlineExceeded
 from ..events import CloseReason
-from . import deadline, outcome, protocol, template, transactions
+from . import deadline, following, outcome, protocol, template, transactions
 from .cursor import IS_POOLED, pooled_cursor
 from .private_names import closed_pgconn
 from .protocol import IDLE, NEVER, UNKNOWN
@@ -103,6 +105,10 @@ class PooledConnection(psycopg.Connection[Any]):
     #: The pool's record of the loan. Whoever deletes it is the one who ends the loan.
     _checkout: LoanRecord
     _pool: Any
+    #: The scope in which it was borrowed, one more that hears of its commits, and the settings back then.
+    _scope: Scope | None = None
+    _also_told: Scope | None = None
+    _first_settings: Mapping[str, str] = MappingProxyType({})
     #: Set inside `run()`.
     _commit_watch: outcome.CommitWatch | None = None
     #: The last BEGIN that was sent by itself, and any `protocol.bookmark` that was taken after it.
@@ -180,6 +186,7 @@ class PooledConnection(psycopg.Connection[Any]):
             raise self._refusal()
         status_before = pgconn.transaction_status
         statements, name = session.statements, getattr(gen, "__name__", "")
+        is_refused = False
         try:
             if name == "_stream_fetchone_gen":
                 activity.stream_began()
@@ -200,6 +207,7 @@ class PooledConnection(psycopg.Connection[Any]):
                 raise outcome.on_old_primary(session.fence_reason)
             return value
         except psycopg.Error as error:
+            is_refused = not following.may_have_committed(statements, error)
             if isinstance(error, protocol.NoAnswer) and (self._pipeline or name not in _PLAIN_WAITS):
                 activity.timed_out_mid_protocol()
             if status_before != UNKNOWN and not isinstance(error, (DeadlineExceeded, CommitOutcomeUnknown)):
@@ -219,8 +227,14 @@ class PooledConnection(psycopg.Connection[Any]):
         finally:
             status, pipeline = pgconn.transaction_status, self._pipeline
             activity.wait_ended(status, pipeline is not None and bool(pipeline.result_queue))
-            if statements.is_write_pending and deadline.has_ended(self, pgconn, name):
-                statements.transaction_ended()
+            if statements.is_write_pending:
+                has_ended = deadline.has_ended(self, pgconn, name)
+                if not is_refused and (has_ended or statements.last.commits or status == UNKNOWN):
+                    following.note_commit(self, session)
+                if has_ended:
+                    statements.transaction_ended()
+            if statements.traces and status == IDLE:
+                statements.traces.transaction_ended()
             if self._commit_watch is not None:
                 self._commit_watch.wait_ended(statements.last, status, self.autocommit)
 
@@ -262,7 +276,7 @@ class PooledConnection(psycopg.Connection[Any]):
         # Inside `run()`, begin the transaction first. The block is then a savepoint, and can't commit.
         if self._commit_watch is not None and self._session is not None:
             with self.lock:
-                self.wait(transactions.start_statement(self, self._session, reader.NOTHING))
+                self.wait(self._start_unseen(self._session, reader.NOTHING))
         depth, transaction = self._num_transactions, None
         was_idle = self._session is not None and self.pgconn.transaction_status == IDLE
         try:
@@ -314,6 +328,8 @@ class PooledConnection(psycopg.Connection[Any]):
             in_flight = in_flight and (last.commits or last.goes_on_after_end)
         if (in_flight or activity.is_committing) and not outcome.is_verdict(error):
             activity.outcome_became_unknown()
+            if session.statements.is_write_pending:
+                following.note_commit(self, session)
             raise outcome.unknown(error)
         if session.close_detail == deadline.CUT_DETAIL and (limit := current_limit()):
             raise deadline.exceeded(session, limit, f"the loan was cut: {deadline.CUT_DETAIL}") from error
@@ -346,7 +362,11 @@ class PooledConnection(psycopg.Connection[Any]):
         session = self._session
         if session is None or self._is_start_deferred:
             return ()  # type: ignore[return-value]
-        return transactions.start_statement(self, session, reader.UNSEEN)
+        return self._start_unseen(session, reader.UNSEEN)
+
+    def _start_unseen(self, session: DriverSession, effects: reader.Effects) -> PQGen[None]:
+        yield from transactions.follow_scope(self, session)
+        yield from transactions.start_statement(self, session, effects)
 
     def _exec_command(self, command: Any, *args: Any, **kwargs: Any) -> PQGen[PGresult | None]:
         if not isinstance(command, bytes):
@@ -355,6 +375,10 @@ class PooledConnection(psycopg.Connection[Any]):
         if (session := self._session) is None or command.startswith(b"DEALLOCATE"):
             return (yield from gen)
         session.statements.command_sent()
+        if command.startswith(b"ROLLBACK"):
+            session.statements.unwound()
+        elif command.startswith(b"BEGIN"):
+            yield from transactions.follow_scope(self, session)
         if command == b"ROLLBACK":
             session.statements.transaction_ended()
             return (yield from transactions.end_transaction(self, session, command))

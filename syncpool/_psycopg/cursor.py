@@ -142,6 +142,7 @@ def run_alone(cursor: Any, query: Any, params: Any, *, resets: bool = False, **o
 def _convert(cursor: Any, session: DriverSession, query: Any, params: Any) -> PQGen[Any]:
     """Make a cursor ready for a statement, and return that as it will be sent. As a rule this does no I/O."""
     conn = cursor._conn
+    yield from transactions.follow_scope(conn, session)
     yield from _deferring_start(conn, cursor._start_query(query))
     if session.local and session.local.changes_dates:  # psycopg must hear of them first
         if not conn._autocommit:
@@ -175,8 +176,8 @@ def _can_travel(cursor: Any, session: DriverSession, query: Any, effects: Effect
     if effects.command == "copy" or (b"$" in query.query and not query.params):
         return False
     # Some proxies deal badly with pipelines, so other SQL with no parameters is left to the simple protocol.
-    is_client_query = isinstance(cursor, psycopg.ClientCursor) and effects.command in _QUERIES
-    return bool(query.params or is_client_query or session.is_shared)
+    gains = isinstance(cursor, psycopg.ClientCursor) or session.is_following
+    return bool(query.params or (gains and effects.command in _QUERIES) or session.is_shared)
 
 
 def _in_one_trip(

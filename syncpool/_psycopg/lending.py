@@ -9,6 +9,7 @@ from typing import Any
 
 import psycopg
 
+from .._runtime.scope import Scope
 from ..events import CloseReason
 from . import outcome, protocol, template
 from .connection import NO_STATEMENTS, Closer, PooledConnection
@@ -90,6 +91,47 @@ def make_read_only(conn: PooledConnection) -> None:
 def session_of(conn: PooledConnection) -> DriverSession | None:
     """Return the session that the connection object stands for, or None once it is disarmed."""
     return conn._session
+
+
+def live_session(conn: object) -> DriverSession | None:
+    """Return the session of a connection that is on loan in this process, or None for anything else."""
+    return conn._live_session() if isinstance(conn, PooledConnection) else None
+
+
+def checkout_of(conn: object) -> Any:
+    """Return the pool's record of a connection's loan, or None once that has ended."""
+    return getattr(conn, "_checkout", None)
+
+
+def scope_of(conn: object) -> Scope | None:
+    """Return the scope in which a connection was borrowed."""
+    return getattr(conn, "_scope", None)
+
+
+def is_write_pending(conn: object) -> bool:
+    """Return whether a loan has a transaction open that may have written."""
+    session = live_session(conn)
+    return session is not None and session.statements.is_write_pending
+
+
+def is_in_use(conn: PooledConnection) -> bool:
+    """Return whether a statement, a stream or a pipeline is unfinished, so that the pool can ask nothing."""
+    pgconn = conn._session and conn._session.pgconn
+    return (
+        not pgconn
+        or conn.lock.locked()
+        or bool(pgconn.pipeline_status or pgconn.transaction_status == protocol.ACTIVE)
+    )
+
+
+def lend_again(conn: PooledConnection, checkout: Any) -> Any:
+    """Return a second connection object for the session of a loan, which shares its lock."""
+    session, borrower = conn._session, conn._session and conn._session.borrower
+    assert session is not None
+    checkout.owner = borrower
+    other = session.lend(object.__new__(conn.__class__), checkout, conn._pool)
+    other.lock, other._autocommit = conn.lock, False
+    return other
 
 
 def watch_commits(conn: PooledConnection) -> outcome.CommitWatch:

@@ -74,23 +74,30 @@ class DriverSession(ABC):
         "borrower",
         "close_detail",
         "conn",
+        "family",
         "fatal_sqlstate",
         "fence_reason",
         "invalid_reason",
         "is_direct",
+        "is_following",
+        "is_sandbox",
         "is_shared",
         "is_used",
         "loan_settings",
         "local",
         "pgconn",
         "process",
+        "sends_first",
+        "settings",
         "statements",
         "traced_conn",
         "unsent_settings",
         "writes",
     )
 
-    def __init__(self, conn: psycopg.Connection[Any], is_behind_pooler: bool) -> None:
+    def __init__(self, conn: psycopg.Connection[Any], is_behind_pooler: bool, family: object) -> None:
+        #: Stands for its database in a scope.
+        self.family = family
         self._wrap = tracers.wrapper_like(conn)
         #: The connection that logged in, inside its tracer's proxy if it has one.
         self.traced_conn = conn
@@ -123,6 +130,13 @@ class DriverSession(ABC):
         self.is_used = False
         #: Behind a transaction pooler: the settings of the pool and the loan, if there are any.
         self.local: LocalSettings | None = None
+        #: What the loan runs under, on top of the pool's settings, and whether a scope has had a say in that.
+        self.settings: Mapping[str, str] = {}
+        self.is_following = False
+        #: A test's loans share the session, inside one transaction.
+        self.is_sandbox = False
+        #: psycopg must hear of `unsent_settings` before it writes a statement.
+        self.sends_first = False
         #: The statements that apply the loan's `settings` to the session.
         self.loan_settings: tuple[bytes, ...] = ()
         #: The same, until they have run. Nothing may run before them.
@@ -131,6 +145,10 @@ class DriverSession(ABC):
     @abstractmethod
     def start_cancel(self) -> Callable[[float], bool]:
         """Send a cancel. Return a function that says whether its recipient hangs up by a given time."""
+
+    @abstractmethod
+    def change_settings(self, wanted: dict[str, str]) -> Sequence[bytes]:
+        """Bring the loan under other settings. Return what the caller must send at once for that."""
 
     @abstractmethod
     def take_reset_steps(self) -> Sequence[bytes]:
@@ -223,6 +241,7 @@ class DriverSession(ABC):
         """Take the statements that apply the loan's `settings`, to be sent ahead of the borrower's first."""
         self.loan_settings = loan_settings
         self.unsent_settings = () if are_sent else loan_settings
+        self.sends_first = False
 
     def settings_answered(self, results: list[PGresult]) -> None:
         """Take in the results of a pipeline that began with `unsent_settings`."""

@@ -93,7 +93,7 @@ class SharedStatements(Statements):
                 f"{what} would outlive its transaction, and with pooler='transaction' would reach the "
                 f"pooler's other clients, so this SQL was not sent. {cure}."
             )
-        if effects.goes_on_after_end and (self._pool_settings or self._loan_settings):
+        if effects.goes_on_after_end and (self.pool_settings or self._loan_settings):
             raise psycopg.ProgrammingError(
                 "with pooler='transaction', `settings` end with each transaction, so what follows the COMMIT "
                 "or ROLLBACK in this SQL would run without them. It was not sent. Send its parts one by one."

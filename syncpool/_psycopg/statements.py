@@ -16,6 +16,7 @@ from .._sql import reader
 from .._sql.reader import NOTHING, Change, Effects
 from .._sql.settings import IDENTITY, affects_plans, affects_statements
 from . import protocol
+from .traces import Traces
 
 DISCARD_PLANS = b"discard plans"
 DISCARD_SEQUENCES = b"discard sequences"
@@ -27,6 +28,15 @@ UNSETTLED = object()
 _AMBIGUOUS_ENCODINGS = (b"SJIS", b"SHIFT_JIS_2004", b"BIG5", b"GBK", b"GB18030", b"UHC", b"JOHAB")
 #: A value that its type can't read, or can't hold.
 _BAD_VALUE = ("22P02", "22003", "22007")
+_NAMES = {
+    "setting": "the setting",
+    "lock": "the advisory lock",
+    "temp": "the temporary table",
+    "cursor": "the cursor",
+    "listen": "the LISTEN",
+    "prepare": "the PREPARE",
+    "dblink": "the dblink connection",
+}
 _PREPARED, _UNPREPARED = Prepare.YES, Prepare.NO  # enum members are slow to look up
 
 
@@ -56,7 +66,7 @@ class Statements(PrepareManager):
         self._transcript: list[bytes] | None = None
         self._configured_limits = self.prepare_threshold, self.prepared_max
         #: The settings that a RESET must go back to, other than the loan's own.
-        self._pool_settings: Mapping[str, str] = {}
+        self.pool_settings: Mapping[str, str] = {}
 
         # All that follows is of the present loan.
         self._loan_settings: Mapping[str, str] = {}
@@ -78,6 +88,11 @@ class Statements(PrepareManager):
         self._dates_before_call: object = None
         #: What the loan may have left that the usual reset doesn't clear.
         self.leftovers: frozenset[str] = frozenset()
+        self.traces: Traces | None = None
+        #: The loan ends with its one statement, and the reset follows.
+        self.is_last_statement = False
+        #: Its settings were changed inside a transaction, and since then something may have been rolled back.
+        self.is_provisional = self.has_unwound = False
         for name, value in () if original is None else vars(original).items():
             setattr(self, name, value)  # `vars(self)` would make every later access slower
 
@@ -127,12 +142,31 @@ class Statements(PrepareManager):
         if self._dates_before_call is not None:
             self.notice_new_dates()
         if effects.touches_session or effects.controls:
-            self._follow(effects, [change.bind(query.params) for change in effects.changes])
+            changes = [change.bind(query.params) for change in effects.changes]
+            if self.is_last_statement:
+                _refuse_if_pointless(text, effects, changes)
+            self._follow(effects, changes)
+            if effects.ends and self.traces:
+                self.traces.transaction_ended()
+            if effects.touches_session:
+                self.take_traces().note(sql, effects, changes)
         self.last, self._was_last_prepared, self._had_written = effects, False, self.has_written
         if effects.writes:
             self.has_written = self.is_write_pending = True
             self.is_notify_pending |= effects.notifies
             self.is_procedure_pending |= effects.is_procedure
+
+    def take_traces(self) -> Traces:
+        """Return `traces`, which is made when it is first needed."""
+        self.traces = self.traces or Traces()
+        return self.traces
+
+    def end_with_next(self) -> None:
+        self.is_last_statement = True
+
+    def unwound(self) -> None:
+        """Note that a transaction or a savepoint may have been rolled back."""
+        self.has_unwound = True
 
     def write_began(self) -> None:
         """Note that a write is waiting for its commit."""
@@ -143,6 +177,12 @@ class Statements(PrepareManager):
         self.is_write_pending = self.is_notify_pending = self.is_procedure_pending = False
 
     def _follow(self, effects: Effects, changes: list[Change]) -> None:
+        if effects.controls and self.is_provisional and effects.count > 1:
+            raise psycopg.ProgrammingError(
+                "use_settings() has changed a setting inside this transaction, and this SQL could undo that "
+                "and go on. It was not sent. Send its statements one by one."
+            )
+        self.has_unwound |= effects.controls
         self.undone.update(self._undone_by(changes))
         if effects.unwinds and effects.ends:
             self.transaction_ended()
@@ -162,7 +202,7 @@ class Statements(PrepareManager):
         """Return the settings of the pool and the loan that these changes leave at the server's default."""
         if not [change for change in changes if change.is_reset]:
             return {}
-        given = {**self._pool_settings, **self._loan_settings}
+        given = {**self.pool_settings, **self._loan_settings}
         ours = {name.lower(): value for name, value in given.items()}
         undone: dict[str, tuple[str, bool]] = {}
         for change in changes:
@@ -203,14 +243,17 @@ class Statements(PrepareManager):
         status = self.pgconn.parameter_status
         return status(b"TimeZone"), status(b"DateStyle"), status(b"IntervalStyle")
 
-    def enter_scope(self, settings: Mapping[str, str]) -> None:
-        """Note the loan's own `settings`."""
-        self._loan_settings = settings
-        self.scope = self.next_scope = scope = relevant(settings) or None
-        self.has_own_plans = bool(scope and [name for name, _ in scope if affects_plans(name)])
+    def enter_scope(self, settings: Mapping[str, str], *, is_provisional: bool = False) -> None:
+        """Note the settings that the loan runs under from now on, on top of the pool's."""
+        before, scope = relevant(self._loan_settings), relevant(settings)
+        self._loan_settings, self.is_provisional, self.has_unwound = settings, is_provisional, False
+        if self.next_scope is not UNSETTLED and scope != before:
+            self.scope = self.next_scope = (scope or None) if self._dates_before_call is None else object()
+        if [name for name, _ in {*scope} ^ {*before} if affects_plans(name)]:
+            self.has_own_plans, self._has_unfit_plans = True, is_provisional
 
     def adopt_pool_settings(self, settings: Mapping[str, str]) -> None:
-        self._pool_settings = settings
+        self.pool_settings = settings
 
     def sequences_reset(self, *, were_discarded: bool) -> None:
         self.has_old_currval = not were_discarded
@@ -241,7 +284,14 @@ class Statements(PrepareManager):
 
     def loan_ended(self) -> None:
         self.has_written = self.is_write_pending = self.is_notify_pending = self.is_procedure_pending = False
-        if self.next_scope is not None or self._loan_settings or self.leftovers or self.undone:
+        self.traces, self.is_last_statement, self.is_provisional = None, False, False
+        if (
+            self.next_scope is not None
+            or self._loan_settings
+            or self.leftovers
+            or self.undone
+            or self.has_own_plans
+        ):
             self._loan_settings, self.undone, self.leftovers = {}, {}, frozenset()
             self.scope = self.next_scope = self._dates_before_call = None
             self.has_own_plans = self._has_unfit_plans = False
@@ -267,7 +317,7 @@ class Statements(PrepareManager):
         A parameter keeps the type that it was prepared with. After a migration that type may be gone, which
         is an error of class XX, or fit its column no more (42), or not take the new values (22).
         """
-        state = error.sqlstate or ""
+        state, self.has_unwound = error.sqlstate or "", True
         is_misfit = self._was_last_prepared and state.startswith(("42", "XX")) and state != "42501"
         if is_misfit or state in ("0A000", "26000") or (self._was_last_prepared and state in _BAD_VALUE):
             self.forget()
@@ -292,6 +342,18 @@ def is_stale(error: psycopg.Error) -> bool:
     """Return whether the server would not start a prepared statement, whose columns have changed."""
     diag = error.diag
     return error.sqlstate == "0A000" and diag.source_function == "RevalidateCachedQuery" and not diag.context
+
+
+def _refuse_if_pointless(sql: str, effects: Effects, changes: list[Change]) -> None:
+    """Raise if a statement is there to leave something on a session that is reset straight after it."""
+    left: list[str] = [each for each in effects.leftovers if each != "seed" and not effects.unlocks]
+    if _only_sets(effects) and "from" not in sql.lower():
+        left += ["setting" for change in changes if not (change.is_local or change.is_reset)]
+    if left and effects.command != "do":
+        raise psycopg.ProgrammingError(
+            f"query() returns its connection at once, and {_NAMES[left[0]]} would end there, so this SQL was "
+            "not sent. Keep a connection with `with pool.connection()`, or for a setting use use_settings()."
+        )
 
 
 def _only_sets(effects: Effects) -> bool:

@@ -21,7 +21,7 @@ from .._runtime.deadlines import current_limit
 from .._sql.reader import Effects
 from .._sql.settings import set_sql
 from ..events import CloseReason
-from . import deadline, outcome, protocol
+from . import deadline, following, outcome, protocol
 from .protocol import ACTIVE, IDLE, INERROR, INTRANS
 from .session import DriverSession
 from .statements import DISCARD_PLANS
@@ -81,6 +81,14 @@ def start_statement(conn: Any, session: DriverSession, effects: Effects) -> PQGe
         session.activity.commit_began(is_two_phase=effects.prepares_transaction or effects.finishes_prepared)
     if session.pgconn.transaction_status != INERROR and (steps := session.statements.take_preamble(effects)):
         yield from send(conn, session, steps)
+
+
+def follow_scope(conn: Any, session: DriverSession) -> PQGen[None]:
+    """Bring the loan under its scope's settings. As a rule they can travel with the next statement."""
+    steps = following.catch_up(conn, session)
+    if session.sends_first:
+        return send_settings(conn, session)
+    return send(conn, session, steps) if steps else ()  # type: ignore[return-value]
 
 
 def after_statement(conn: Any, session: DriverSession) -> PQGen[None]:

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, cast, get_args
@@ -14,18 +15,19 @@ import psycopg
 
 from .. import _options as checked
 from .._core.arguments import unknown_option
-from .._core.checkout import POOL_DEFAULT, binding_deadline, calling_frame, within_deadline
+from .._core.checkout import POOL_DEFAULT, CheckoutOptions, binding_deadline, calling_frame, within_deadline
 from .._core.context import CheckoutContext
 from .._failover.pool import FailoverPool
 from .._options import Settings
 from .._postgres import positions
-from .._psycopg.lending import pool_of
+from .._psycopg.lending import checkout_of, is_in_use, pool_of
 from .._runtime.clock import Clock
+from .._runtime.scope import SettingsBlock, Write, current_scope
 from ..errors import PoolTimeout
 from ..events import Listener
 from ..metrics import Fallback, RouterMetrics, ServerMetrics
 from ..pool import Conn, ConnectionPool, checkout_context, handle_of
-from . import token
+from . import token, writes
 from .handle import RouterHandle, RouterStandbys
 from .read import READ_ONLY, Read
 from .replica import ReplicaPolicy
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
 MAX_REPLICAS = 64
 #: How long a primary that withholds its WAL position is not asked for it again.
 _WITHHELD_FOR = 60.0
+#: How long to wait for a connection, to learn a write's position. After that, reads go to the primary.
+_POSITION_WAIT = 0.1
 Conninfo = str | Callable[[], str]
 _numbers = itertools.count(1)
 
@@ -78,10 +82,11 @@ class Router(Generic[Conn]):
         **options: Any,
     ) -> None:
         max_lag = checked.seconds("max_lag", max_lag)
+        self._family = options.pop("_family", None) or object()
         _check_arguments(replicas, options)
         name = f"router-{next(_numbers)}" if name is None else checked.short_text("name", name)
         lazily = None if open is None or checked.flag("open", open) else False
-        options |= {"connection_class": connection_class, "open": lazily}
+        options |= {"connection_class": connection_class, "open": lazily, "_family": self._family}
         standbys = RouterStandbys()
         pool: FailoverPool[Conn] = FailoverPool(
             primary, name=name, check_interval=check_interval, grace=grace, _standbys=standbys, **options
@@ -89,6 +94,7 @@ class Router(Generic[Conn]):
         if options.get("pooler") != "transaction":  # in case one is promoted, and takes a stray write
             options["settings"] = {**handle_of(pool).options.settings, **READ_ONLY}
         self._position_withheld_until = float("-inf")
+        self._write_lifetime = writes.lifetime(max_lag, checked.seconds("check_interval", check_interval))
         self._replicas: list[ConnectionPool[Any]] = []
         for number, conninfo in enumerate(replicas, 1):
             try:
@@ -155,23 +161,53 @@ class Router(Generic[Conn]):
         """Lend a read-only connection to the least busy replica that is fresh enough, or else to the primary.
 
         The other arguments are those of `ConnectionPool.connection`. One `timeout` covers the whole choice.
+        Inside a request or a `use_settings` block, the read sees what that has committed, even if only the
+        primary has it.
 
         :param max_lag: The most lag, in seconds, that this read accepts, in place of the router's.
         :param after: A token from `position`. The read sees all that was committed before it was taken.
         :param fallback: If false, raise `NoReplica` where the read would go to the primary.
         """
         is_plain = timeout is None and settings is None and label is None and leak_threshold is POOL_DEFAULT
-        if is_plain and max_lag is None and after is None and fallback is True and self._defaults:
+        scope = current_scope()
+        own = scope and self._position_of(scope.unit.writes.get(self._family))
+        if is_plain and max_lag is None and after is None and fallback is True and self._defaults and not own:
             return CheckoutContext(self._plain_read, self._primary, self._defaults, sys._getframe(1))
         caller = calling_frame()
         options = handle_of(self._primary).checkout_options(caller, timeout, settings, label, leak_threshold)
+        given = None if after is None else token.read(after)
         read = Read(
             self._handle.monitor,
             None if max_lag is None else checked.seconds("max_lag", max_lag),
-            None if after is None else token.read(after),
-            checked.flag("fallback", fallback),
+            writes.later(given, own) if own else given,
+            checked.flag("fallback", fallback) or bool(own),
         )
         return CheckoutContext(read, self._primary, options, caller)
+
+    def use_settings(self, settings: Settings) -> SettingsBlock:
+        """Apply server settings to the loans of every server, as `ConnectionPool.use_settings` does.
+
+        :param settings: Names and values, such as ``{"app.tenant": 7}``.
+        """
+        return self._primary.use_settings(settings)
+
+    def _position_of(self, write: Write | None) -> positions.Position | None:
+        return writes.position_of(write, self._write_lifetime, self._ask_after_commit)
+
+    def _ask_after_commit(self, conn: Any) -> str:
+        """Return a token, by the connection that has committed if that is still on loan."""
+        if binding_deadline(-math.inf):
+            return token.write(positions.PRIMARY_ONLY)
+        if (
+            (checkout := checkout_of(conn))
+            and checkout.thread[1] == threading.get_ident()
+            and not is_in_use(conn)
+        ):
+            return self._token(conn)
+        handle = handle_of(self._primary)
+        options = CheckoutOptions(min(self._primary.timeout, _POSITION_WAIT), math.inf, label="position")
+        with CheckoutContext(handle, self._primary, options, calling_frame()) as borrowed:
+            return self._token(borrowed)
 
     def position(self, conn: Conn | None = None) -> str:
         """Return a token for all that is committed so far. It is safe in a cookie or a URL.
@@ -267,6 +303,12 @@ class Router(Generic[Conn]):
             primary = ServerMetrics("primary" if is_up else "down", None, is_up, primary.pool)
         fallbacks = {reason: monitor.fallbacks[reason] if monitor else 0 for reason in get_args(Fallback)}
         return RouterMetrics(self.name, primary, tuple(replicas), fallbacks)
+
+
+def token_for(router: Router[Any], write: Write | None) -> tuple[str, int] | None:
+    """Return the token of a write, and the seconds for which it matters. None if those are over."""
+    position = router._position_of(write)
+    return position and (token.write(position), router._write_lifetime)
 
 
 def _check_arguments(replicas: object, options: Mapping[str, Any]) -> None:

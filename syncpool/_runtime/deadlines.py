@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 from .. import _options as checked
 from .clock import Clock
+from .scope import around_calls
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -67,22 +66,6 @@ class deadline:
 
     def __call__(self, function: _Function) -> _Function:
         """Return a function that runs `function` under this deadline."""
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(
-                "deadline() can't decorate a generator, whose body runs after the call has returned: "
-                "put `with syncpool.deadline(...):` around the loop that reads it"
-            )
-        if inspect.isclass(function) or not callable(function):
-            raise TypeError(f"deadline() decorates a function or a method, not {function!r}")
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        async def call_async(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return await function(*args, **kwargs)
-
-        wrapper = functools.wraps(function)(call_async if inspect.iscoroutinefunction(function) else call)
+        wrapper = around_calls(self, function, "syncpool.deadline")
         setattr(wrapper, OWN_DEADLINE, self)
-        return cast(_Function, wrapper)
+        return wrapper

@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from .load import LongLoan
 
 MOST_PATTERNS = 3
-#: A part of a path that is a number or a UUID, and so differs from one request to the next.
-_IDENTIFIER = re.compile(r"(?<=/)(?:\d+|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})(?=/|$)")
+#: A part of a path that is a number, a UUID or a route's parameter, and so differs from one request to the next.
+_IDENTIFIER = re.compile(
+    r"(?<=/)(?:\d+|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})(?=/|$)|<[^<>/]*>"
+)
 
 
 def cure_for(long: Sequence[LongLoan], size: int, limits: Mapping[str, int]) -> str:

@@ -146,6 +146,10 @@ class Effects:
     notifies: bool = False
     #: It is there to call the application's own code, which may do anything to the session.
     is_opaque: bool = False
+    #: It is such a statement, or a query that calls any function which the pool can't see into.
+    calls: bool = False
+    #: It releases an advisory lock.
+    unlocks: bool = False
     #: It reads what an earlier nextval() has left on the session.
     reads_sequence: bool = False
     deallocates: bool = False
@@ -176,7 +180,7 @@ def _read(sql: str, backslash_escapes: bool) -> Effects:
     effects.changes[:followed] = [each._replace(is_followed=True) for each in effects.changes[:followed]]
     has_state = effects.changes or effects.leftovers or effects.makes_temporary
     effects.touches_session = bool(
-        has_state or effects.is_opaque or effects.reads_sequence or effects.deallocates
+        has_state or effects.calls or effects.reads_sequence or effects.deallocates
     )
     return effects
 
@@ -222,6 +226,8 @@ def _read_statement(effects: Effects, masked: str, sql: str) -> None:
         )
         for name in [call.removeprefix("pg_catalog.") for call in calls]:
             effects.is_opaque |= not (name in _HARMLESS or name.startswith(("pg_", "nextval", "setval")))
+    effects.calls |= effects.is_opaque or (first == "select" and effects.writes)
+    effects.unlocks |= "advisory_unlock" in masked
     _read_session_state(effects, masked, sql, 0)
 
 

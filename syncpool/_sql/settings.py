@@ -65,15 +65,16 @@ def apply_sql(settings: Mapping[str, str | None], *, local: bool = False) -> byt
     return b"select " + b",".join(assignments(settings, local=local))
 
 
-def set_sql(name: str, value: str, *, local: bool) -> bytes:
-    """Return a statement for one setting. Unlike a SELECT, SET doesn't take the transaction's snapshot."""
+def set_sql(name: str, value: str | None, *, local: bool) -> bytes:
+    """Return a statement for one setting. None is its default. Unlike a SELECT, SET takes no snapshot."""
     parts = name.split(".")
-    values = _split_names(value) if name.lower() in _LISTS else [value]
+    values = _split_names(value) if value is not None and name.lower() in _LISTS else [value or ""]
     if not (values and all(0 < len(part.encode()) <= _MAX_NAME_BYTES for part in parts)):
         # SET would cut the name short, or quote a list that isn't one. This sets it whole, or says why not.
         return apply_sql({name: value}, local=local)
     target = b".".join(map(_identifier, parts))
-    return b"set %s%s = %s" % (b"local " if local else b"", target, b",".join(map(_constant, values)))
+    text = b"default" if value is None else b",".join(map(_constant, values))
+    return b"set %s%s = %s" % (b"local " if local else b"", target, text)
 
 
 def _split_names(text: str) -> list[str]:

@@ -11,8 +11,6 @@ from .._options import seconds_or_never
 from .._runtime.deadlines import OWN_DEADLINE, Limit, current_limit
 from .options import is_unset, parse_option
 
-__all__ = ["Limit", "current_limit", "deadline_of_view", "parse_deadline", "replace_deadlines"]
-
 
 def parse_deadline(setting: str, value: object) -> float | None:
     """Return the seconds in an application's setting, or None for no deadline. Errors call it `setting`."""

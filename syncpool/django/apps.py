@@ -6,7 +6,7 @@ from importlib import import_module
 
 from django.apps import AppConfig
 
-from . import deadlines
+from . import requests
 
 
 class SyncpoolConfig(AppConfig):
@@ -15,4 +15,4 @@ class SyncpoolConfig(AppConfig):
 
     def ready(self) -> None:
         import_module(f"{self.name}.base")
-        deadlines.install()
+        requests.install()

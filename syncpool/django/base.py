@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, cast
 from weakref import WeakSet
 
 import psycopg
 from django.core.checks import register
 from django.core.exceptions import ImproperlyConfigured
-from django.core.signals import request_finished, request_started
-from django.db import DEFAULT_DB_ALIAS, connections
+from django.db import DEFAULT_DB_ALIAS, OperationalError, connections
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 from django.db.backends.postgresql import base
 from django.db.backends.utils import CursorWrapper
 from django.utils.asyncio import async_unsafe
 
 from .. import ConnectionPool, Router
-from .._web import cookie
-from .._web.checkouts import ProcessMark, comes_from, process_mark
-from .._web.writes import WriteTracker
-from . import callers, checks, config, deadlines, pools, replicas, threads, writes
+from .._postgres import state
+from .._psycopg import following
+from .._psycopg.lending import pool_of
+from .._routing.router import token_for
+from .._runtime.fork import ProcessMark, process_mark
+from .._runtime.scope import Scope, SettingsBlock, Write
+from . import blocks, callers, checks, config, pools, replicas, requests, threads
 from .creation import DatabaseCreation
 from .schema import DatabaseSchemaEditor
 
@@ -61,9 +64,11 @@ class DatabaseWrapper(base.DatabaseWrapper):
     _has_command_settings = False
     #: The ``NAME`` that was last found to hold no password.
     _checked_name: object = None
-    #: On a replica alias: its primary, and the token that `connection` was borrowed with.
+    #: On a replica alias: its primary, and the last write when `connection` was borrowed.
     _replica_of: str | None = None
-    _borrowed_after: str | None = None
+    _borrowed_after: Write | None = None
+    #: What `use_settings` has last returned outside a request.
+    _block: SettingsBlock | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Refuse an order of bases in which this class's schema editor hides another engine's."""
@@ -87,11 +92,9 @@ class DatabaseWrapper(base.DatabaseWrapper):
         self._cursors: WeakSet[CursorWrapper] = WeakSet()
         super().__init__(settings_dict, alias)
         self._has_replicas = alias != NO_DB_ALIAS and replicas.has_replicas(settings_dict)
-        self._write_tracker = WriteTracker()
-        deadlines.install()
-        if self._has_replicas:
-            request_started.connect(_forget_writes)
-            request_finished.connect(_forget_writes)
+        #: Has the thread's writes outside any other scope.
+        self._own_scope = Scope(None)
+        requests.install()
 
     @property
     def pool(self) -> ConnectionPool[Any] | None:
@@ -102,6 +105,29 @@ class DatabaseWrapper(base.DatabaseWrapper):
     def router(self) -> Router[Any] | None:
         """The `Router` of an alias with replicas, or of its replica alias. Otherwise None."""
         return pools.router_for(self._primary()) if self._is_pooled() else None
+
+    def use_settings(self, settings: Mapping[str, Any]) -> SettingsBlock:
+        """Apply server settings from the next statement, on this alias and its replica alias.
+
+        In a request they hold until its end, through its stream and its error pages. The result can also be
+        used in a ``with`` statement or as a decorator, and outside a request it must be.
+
+        :param settings: Names and values, such as ``{"app.tenant": 7}``.
+        """
+        if not self._is_pooled():
+            raise config.refusal(self, "use_settings() needs the pool, and OPTIONS['pool'] is False")
+        block = blocks.Settings(self._family, settings)
+        # A tenant's role may take the place of `assume_role`.
+        zone = {name: value for name, value in settings.items() if name.lower() != "role"}
+        block.is_used = True
+        config.check_django_settings(self._primary(), "use_settings()", zone)
+        if not block.apply_to_request():
+            block.is_used, self._primary()._block = False, block
+        return block
+
+    @property
+    def _family(self) -> object:
+        return requests.family(self._replica_of or self.alias)
 
     def close_pool(self) -> None:
         """Close the alias's pool, and its replicas' pools. The next query makes new ones.
@@ -154,12 +180,19 @@ class DatabaseWrapper(base.DatabaseWrapper):
         if self._has_replicas:
             self._return_fallbacks()
         pool: ConnectionPool[psycopg.Connection[Any]] = pools.pool_for(self)
-        return pool.getconn(**self._checkout_options())
+        conn = pool.getconn(**self._checkout_options())
+        if self._has_replicas and requests.current_request() is None:
+            following.report_to(conn, self._own_scope)
+        return conn
+
+    def connect(self) -> None:
+        super().connect()
+        state.forget_traces(self.connection)  # the receivers of `connection_created` run for each loan
 
     def _checkout_options(self) -> dict[str, Any]:
-        if label := threads.request_label():
+        if _is_in_request():
             self._has_command_settings = False
-            return {"label": label}
+            return {}
         settings = self._command_settings()
         self._has_command_settings = bool(settings)
         # A command, a shell or a worker keeps its connection for as long as it likes.
@@ -167,7 +200,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
 
     def _command_settings(self) -> dict[str, str] | None:
         """Return ``command_settings`` if they apply now. A request under ``runserver`` is no command."""
-        if threads.request_label() or not (settings := config.command_settings(self)):
+        if _is_in_request() or not (settings := config.command_settings(self)):
             return None
         return settings if callers.is_management_command() else None
 
@@ -192,27 +225,28 @@ class DatabaseWrapper(base.DatabaseWrapper):
             problem = f"{primary.alias!r} has no test database. Add it to the test's `databases`"
             raise config.refusal(self, problem)
         router = cast("Router[psycopg.Connection[Any]]", primary.router)
-        self._borrowed_after = token = primary._token()
-        options = self._checkout_options()
+        self._borrowed_after = write = primary._last_write()
+        token, _ = token_for(router, write) or (None, 0)
         fallback = token is not None or config.may_fall_back(primary)
-        return router.replica(after=cookie.validate(router, token), fallback=fallback, **options).__enter__()
+        return router.replica(after=token, fallback=fallback, **self._checkout_options()).__enter__()
 
     def _primary(self) -> DatabaseWrapper:
         return cast("DatabaseWrapper", connections[self._replica_of]) if self._replica_of else self
 
-    def _token(self) -> str | None:
-        """Return, on a primary, what a replica must have replayed to serve this thread."""
-        if self._write_tracker.is_outdated and (router := self.router):
-            return self._write_tracker.current_token(router, self.connection)
-        return self._write_tracker.token
+    def _last_write(self) -> Write | None:
+        """Return, on a primary, what a replica must have replayed to serve this request or thread."""
+        request = requests.current_request()
+        return (request or self._own_scope).writes.get(self._family)
 
     def _is_behind(self) -> bool:
         """Return whether a replica alias's connection was chosen before a write that it has to show."""
-        tracker = self._primary()._write_tracker
-        return self.connection is not None and (tracker.is_outdated or tracker.token != self._borrowed_after)
+        return self.connection is not None and self._primary()._last_write() is not self._borrowed_after
 
     def _is_busy(self) -> bool:
-        return not self.autocommit or any(not cursor.cursor.closed for cursor in self._cursors)
+        """Return whether the connection has a transaction, a cursor, or state that its own SQL shows."""
+        if not self.autocommit or state.traces_of(self.connection).is_certain:
+            return True
+        return any(not cursor.cursor.closed for cursor in self._cursors)
 
     def _return_fallbacks(self) -> None:
         """Return the reads that fell back, so that threads don't each hold one and wait for a second."""
@@ -220,30 +254,31 @@ class DatabaseWrapper(base.DatabaseWrapper):
             if (
                 isinstance(other, DatabaseWrapper)
                 and other._replica_of == self.alias
-                and comes_from(other.connection, self.pool)
+                and pool_of(other.connection) is self.pool
                 and not other._is_busy()
             ):
                 other.close()
 
     def _cursor(self, name: str | None = None) -> CursorWrapper:
+        self._check_block()
         self._catch_up()
         cursor: CursorWrapper = super()._cursor(name)  # type: ignore[misc]
         self._cursors.add(cursor)
         return cursor
 
-    def make_cursor(self, cursor: Any) -> CursorWrapper:
-        return writes.Cursor(cursor, self) if self._has_replicas else super().make_cursor(cursor)
-
-    def make_debug_cursor(self, cursor: Any) -> Any:
-        return writes.DebugCursor(cursor, self) if self._has_replicas else super().make_debug_cursor(cursor)
+    def _check_block(self) -> None:
+        primary = self._primary()
+        if (block := primary._block) is not None:
+            primary._block, was_used, block.is_used = None, block.is_used, True
+            if not was_used:
+                raise RuntimeError(
+                    "outside a request, use_settings() needs a `with` statement to say where its settings "
+                    "end. This query was not run, since it would have lacked them."
+                )
 
     def _set_autocommit(self, autocommit: bool) -> None:
         if not (autocommit and self.connection.autocommit):  # Django asks for it at each checkout
             super()._set_autocommit(autocommit)  # type: ignore[misc]
-
-    def _commit(self) -> None:
-        self._write_tracker.note_commit()
-        super()._commit()  # type: ignore[misc]
 
     def _close(self) -> None:
         with self.wrap_database_errors:
@@ -256,9 +291,30 @@ class DatabaseWrapper(base.DatabaseWrapper):
 
     def close_if_unusable_or_obsolete(self) -> None:
         self._forget_inherited()
+        if self._borrower is not None and not threads.is_in_request() and self._holds_between_jobs():
+            return
         if self._replica_of and not self._is_busy():
             self.close()  # the parent's checks would first exchange it for a fresher one
         super().close_if_unusable_or_obsolete()
+
+    def _holds_between_jobs(self) -> bool:
+        """Return whether a worker's session has a lock, or the like, that its next job counts on."""
+        if (
+            self.connection is None
+            or self.in_atomic_block
+            or self.autocommit != self.settings_dict["AUTOCOMMIT"]
+        ):
+            return False
+        had_lock = state.traces_of(self.connection).has_lock
+        try:
+            return bool(state.held(self.connection))
+        except psycopg.Error as error:
+            self.close()
+            if had_lock:
+                raise OperationalError(
+                    "the connection has been lost, and with it this worker's advisory lock. Take it again."
+                ) from error
+            return False
 
     def close_if_health_check_failed(self) -> None:
         # The parent class skips this for a pool, at the price of looking the pool up for each cursor.
@@ -318,7 +374,5 @@ class DatabaseWrapper(base.DatabaseWrapper):
             self.close()
 
 
-def _forget_writes(**kwargs: object) -> None:
-    for wrapper in connections.all(initialized_only=True):
-        if isinstance(wrapper, DatabaseWrapper):
-            wrapper._write_tracker = WriteTracker()
+def _is_in_request() -> bool:
+    return threads.is_in_request() or requests.current_request() is not None

@@ -1,17 +1,32 @@
-"""Who is calling the backend. Django and Celery pass nothing that tells, so this reads the thread's stack."""
+"""What the process is doing. Where Django or Celery gives no other sign, this reads the thread's stack."""
 
 from __future__ import annotations
 
 import inspect
+import sys
 import traceback
 from collections.abc import Collection
+from functools import wraps
+from pathlib import PurePath
+from typing import Any
+
+from django.core.management.base import BaseCommand
+from django.http import HttpRequest
 
 _CELERY_HOOKS = ("on_task_prerun", "on_task_postrun", "on_worker_process_init")
+_running: list[BaseCommand] = []
 
 
 def is_management_command() -> bool:
-    """Return whether this thread runs under ``manage.py``, ``django-admin`` or ``call_command()``."""
-    return _is_inside("django.core.management", ("execute", "call_command"))
+    """Return whether the process is running a command, under ``manage.py`` or ``call_command()``."""
+    program = PurePath(sys.argv[0] if sys.argv else "")
+    if (
+        _running
+        or program.stem in ("manage", "django-admin")
+        or program.parts[-2:] == ("django", "__main__.py")
+    ):
+        return True
+    return _was_loaded_by_command and _is_inside("django.core.management", ("execute", "call_command"))
 
 
 def is_celery_cleanup() -> bool:
@@ -19,8 +34,33 @@ def is_celery_cleanup() -> bool:
     return _is_inside("celery.fixups.django", _CELERY_HOOKS)
 
 
+def request_in_progress() -> HttpRequest | None:
+    """Return the request that this thread is serving."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if isinstance(found := frame.f_locals.get("request"), HttpRequest):
+            return found
+    return None
+
+
 def _is_inside(module: str, functions: Collection[str]) -> bool:
     return any(
         frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module
         for frame, _ in traceback.walk_stack(inspect.currentframe())
     )
+
+
+def _noting(execute: Any) -> Any:
+    @wraps(execute)
+    def run(command: BaseCommand, *args: Any, **options: Any) -> Any:
+        _running.append(command)
+        try:
+            return execute(command, *args, **options)
+        finally:
+            _running.remove(command)
+
+    return run
+
+
+BaseCommand.execute = _noting(BaseCommand.execute)  # type: ignore[method-assign]
+#: That command has begun without the wrapper.
+_was_loaded_by_command = _is_inside("django.core.management", ("execute", "call_command"))

@@ -11,10 +11,10 @@ from psycopg import IsolationLevel
 from psycopg.conninfo import make_conninfo
 
 from .. import ConnectionPool, FailoverPool, Router
-from .._web.checkouts import session_settings
+from .._options import session_settings
 from .._web.conninfo import validate_arguments, validate_database_name
 from .._web.options import is_unset, option_types, parse_option
-from . import deadlines, replicas
+from . import replicas, requests
 
 _ADDRESS = "use NAME, USER, PASSWORD, HOST, PORT and OPTIONS, which the test runner and dbshell read too"
 _RESERVED = {
@@ -91,7 +91,7 @@ def command_settings(wrapper: DatabaseWrapper) -> dict[str, str]:
         given = session_settings(_option(wrapper, "command_settings"))
     except (TypeError, ValueError) as error:
         raise refusal(wrapper, f"bad OPTIONS['pool']['command_settings']: {error}") from None
-    _check_django_settings(wrapper, "command_settings", given)
+    check_django_settings(wrapper, "OPTIONS['pool']['command_settings']", given)
     return given
 
 
@@ -177,10 +177,11 @@ def _make_pool(
     _check_tenants(wrapper)
     command_settings(wrapper)
     options.pop("command_settings", None)
-    deadlines.seconds_for(wrapper.alias, wrapper.settings_dict)
+    requests.seconds_for(wrapper.alias, wrapper.settings_dict)
     options.pop("deadline", None)
     if wrapper.settings_dict.get("CONN_HEALTH_CHECKS"):
         options.setdefault("ping_after", 0)
+    options["_family"] = requests.family(wrapper.alias)
     options["settings"] = _session_settings(wrapper, options.get("settings"))
 
     def connect_arguments() -> dict[str, Any]:
@@ -243,7 +244,7 @@ def _session_settings(wrapper: DatabaseWrapper, given: object) -> object:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         return given  # for the pool to refuse
-    _check_django_settings(wrapper, "settings", given)
+    check_django_settings(wrapper, "OPTIONS['pool']['settings']", given)
     ours = _django_settings(wrapper)
     if not shares_sessions(wrapper):
         return {**given, **ours}
@@ -257,7 +258,8 @@ def _django_settings(wrapper: DatabaseWrapper) -> dict[str, str]:
     return {name: value for name, value in both.items() if value}
 
 
-def _check_django_settings(wrapper: DatabaseWrapper, option: str, given: Mapping[Any, object]) -> None:
+def check_django_settings(wrapper: DatabaseWrapper, place: str, given: Mapping[Any, object]) -> None:
+    """Refuse a server setting that contradicts one of Django's own keys."""
     ours = _django_settings(wrapper)
     for name, value in given.items():
         wanted = ours.get(key := str(name).lower())
@@ -265,8 +267,7 @@ def _check_django_settings(wrapper: DatabaseWrapper, option: str, given: Mapping
             source = "TIME_ZONE" if key == "timezone" else "OPTIONS['assume_role']"
             raise refusal(
                 wrapper,
-                f"OPTIONS['pool'][{option!r}] has {name!r}, which Django needs to be {wanted!r}: "
-                f"remove it, and use {source}",
+                f"{place} has {name!r}, which Django needs to be {wanted!r}: remove it, and use {source}",
             )
 
 

@@ -22,6 +22,11 @@ def has_replicas(entry: Mapping[str, Any]) -> bool:
     return isinstance(pool, Mapping) and "replicas" in pool and not entry.get("REPLICA_OF")
 
 
+def are_listed(entry: Mapping[str, Any]) -> bool:
+    """Return whether reads can go anywhere but to the primary."""
+    return bool(conninfos(entry["OPTIONS"]["pool"]["replicas"], None)) and not is_under_test(entry)
+
+
 def is_under_test(entry: Mapping[str, Any]) -> bool:
     return UNDER_TEST in entry.get("TEST", ())
 

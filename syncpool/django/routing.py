@@ -1,20 +1,15 @@
-"""The database router and the middleware for read replicas. See docs/django.rst."""
+"""The database router for read replicas. See docs/django.rst."""
 
 from __future__ import annotations
 
 from typing import Any, cast
-from urllib.parse import quote
 
-from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import Model
-from django.http import HttpRequest, HttpResponseBase
 from django.utils.deprecation import MiddlewareMixin
 
-from .._web import cookie
-from .._web.writes import PRIMARY
-from . import config, replicas
+from . import replicas, requests
 from .base import DatabaseWrapper
 
 __all__ = ["ReadYourWritesMiddleware", "ReplicaRouter"]
@@ -23,8 +18,8 @@ __all__ = ["ReadYourWritesMiddleware", "ReplicaRouter"]
 class ReplicaRouter:
     """Sends the ORM's reads to the alias with ``REPLICA_OF``. List it in ``DATABASE_ROUTERS``.
 
-    Reads stay on the primary inside ``atomic()``, and for as long as the thread holds the primary's
-    connection. A thread always reads its own committed writes.
+    Reads stay on the primary outside a request, inside ``atomic()``, and for as long as the thread holds the
+    primary's connection. A user reads their own writes, in the same request and in later ones.
     """
 
     def __init__(self) -> None:
@@ -42,6 +37,8 @@ class ReplicaRouter:
         home = self._home(hints.get("instance"))
         if home not in self._replicas:
             return None
+        if requests.current_request() is None:  # a job can't know which writes it was sent to look at
+            return home
         primary, replica = _wrapper(home), _wrapper(self._replicas[home])
         # With both in hand, threads whose reads fall back could fill the pool and wait for each other.
         if primary.connection is not None or primary.in_atomic_block:
@@ -70,39 +67,7 @@ class ReplicaRouter:
 
 
 class ReadYourWritesMiddleware(MiddlewareMixin):
-    """Lets a user read their own writes in later requests, from any worker. List it first in ``MIDDLEWARE``.
-
-    A request that may have written sets the cookie ``syncpool_position_ALIAS``. While that lasts, the user's
-    reads go to a replica that has the write, or to the primary. It works under ASGI too.
-    """
-
-    def process_request(self, request: HttpRequest) -> None:
-        """Take each alias's token from the request's cookies."""
-        for name, primary in _cookies().items():
-            primary._write_tracker.token = request.COOKIES.get(name)
-
-    def process_response(self, request: HttpRequest, response: HttpResponseBase) -> HttpResponseBase:
-        """Set a cookie for each alias that the request may have written to."""
-        for name, primary in _cookies().items():
-            if primary._write_tracker.has_written:
-                response.set_cookie(
-                    name,
-                    primary._token() or PRIMARY,
-                    max_age=cookie.lifetime(config.pool_options(primary)),
-                    domain=settings.SESSION_COOKIE_DOMAIN,
-                    secure=bool(settings.SESSION_COOKIE_SECURE),
-                    httponly=True,
-                    samesite=settings.SESSION_COOKIE_SAMESITE or None,
-                )
-        return response
-
-
-def _cookies() -> dict[str, DatabaseWrapper]:
-    return {
-        f"syncpool_position_{quote(alias, safe='')}": _wrapper(alias)
-        for alias, entry in connections.settings.items()
-        if replicas.has_replicas(entry)
-    }
+    """Does nothing, since the engine sets the cookie by itself. Remove it from ``MIDDLEWARE``."""
 
 
 def _wrapper(alias: str) -> DatabaseWrapper:

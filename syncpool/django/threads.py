@@ -1,17 +1,15 @@
-"""What each thread is doing: the request that it serves, and the connections to return if it ends."""
+"""What each thread is doing: whether it serves a request, and the connections to return if it ends."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
 from django.core.signals import request_finished, request_started
 from django.db.backends.base.base import BaseDatabaseWrapper
-
-from .._web.checkouts import as_label
 
 
 class _Borrowers:
@@ -31,16 +29,20 @@ class _Borrowers:
 
 
 class _State(threading.local):
-    request: str | None = None
+    #: From ``request_started`` to ``request_finished``: what to call at the latter.
+    finish: Callable[[], object] | None = None
     borrowers: _Borrowers | None = None
 
 
 _state = _State()
 
 
-def request_label() -> str | None:
-    """Return a label such as ``GET /orders/``, or None outside a request."""
-    return _state.request
+def is_in_request() -> bool:
+    return _state.finish is not None
+
+
+def request_began(finish: Callable[[], object] = bool) -> None:
+    _state.finish = finish
 
 
 def close_at_thread_exit(wrapper: BaseDatabaseWrapper) -> None:
@@ -51,19 +53,16 @@ def close_at_thread_exit(wrapper: BaseDatabaseWrapper) -> None:
     _state.borrowers.wrappers.add(wrapper)
 
 
-def _on_start(
-    environ: Mapping[str, Any] | None = None, scope: Mapping[str, Any] | None = None, **kwargs: object
-) -> None:
-    label = None  # task runners send this signal too, with neither
-    if environ:
-        label = f"{environ.get('REQUEST_METHOD')} {environ.get('PATH_INFO')}"
-    elif scope:
-        label = f"{scope.get('method')} {scope.get('path')}"
-    _state.request = as_label(label)
+def _on_start(environ: object = None, scope: object = None, **kwargs: object) -> None:
+    _on_finish()
+    if environ or scope:  # task runners send this signal too, with neither
+        request_began()
 
 
 def _on_finish(**kwargs: object) -> None:
-    _state.request = None
+    finish, _state.finish = _state.finish, None
+    if finish is not None:
+        finish()
 
 
 request_started.connect(_on_start, weak=False)

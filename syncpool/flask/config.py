@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from .. import ConnectionPool, FailoverPool, Router, deadline
-from .._web import cookie
 from .._web.deadlines import parse_deadline
 from .._web.options import closest_option, is_unset, keys_at_fault, option_types, parse_kwargs, parse_option
+from ..pool import handle_of
 
-_OWN_FLAGS = {"failover": False, "replica_cookie": False, "replica_fallback": True}
+_OWN_FLAGS = {"failover": False, "replica_cookie": True, "replica_fallback": True}
 _OWN = {"url": "str", "replicas": "list", "max_lag": "float", "deadline": "float | None"}
 _OWN |= dict.fromkeys(_OWN_FLAGS, "bool")
 
 
-@dataclass(frozen=True)
-class Replicas:
-    router: Router[Any]
-    fallback: bool
-    #: The cookie's name, if there is to be one.
-    cookie: str | None
-    lifetime: int
+class Database:
+    """What one extension has in one app."""
+
+    def __init__(
+        self, made: ConnectionPool[Any] | Router[Any], fallback: bool = True, cookie: str | None = None
+    ) -> None:
+        self.pool, self.router = (made.pool, made) if isinstance(made, Router) else (made, None)
+        self.handle = handle_of(self.pool)
+        self.family = self.handle.options.family
+        self.fallback = fallback
+        #: The cookie's name, if there is to be one.
+        self.cookie = cookie
 
 
-def make_pool(config: Mapping[str, Any], prefix: str) -> tuple[ConnectionPool[Any], Replicas | None]:
-    """Return the pool that the keys with this prefix describe, and its replicas if it has any."""
+def make_database(config: Mapping[str, Any], prefix: str) -> Database:
+    """Return the pool that the keys with this prefix describe, with its replicas if it has any."""
     options = _read(config, prefix)
     options.pop("deadline", None)  # for `read_deadline`
     url = options.pop("url", None)
@@ -49,13 +53,13 @@ def make_pool(config: Mapping[str, Any], prefix: str) -> tuple[ConnectionPool[An
             )
     try:
         if not routed:
-            return (FailoverPool if failover else ConnectionPool)(url, **options), None
+            return Database((FailoverPool if failover else ConnectionPool)(url, **options))
         router: Router[Any] = Router(url, **options)
     except (TypeError, ValueError) as error:
         keys = {option: f"{prefix}_{option.upper()}" for option in ("url", *options)}
         raise ValueError(f"bad {keys_at_fault(error, keys)}: {error}") from None
     cookie_name = f"{prefix.lower()}_position" if flags["replica_cookie"] else None
-    return router.pool, Replicas(router, flags["replica_fallback"], cookie_name, cookie.lifetime(options))
+    return Database(router, flags["replica_fallback"], cookie_name)
 
 
 def read_deadline(config: Mapping[str, Any], prefix: str) -> deadline | None:

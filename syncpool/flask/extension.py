@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from contextvars import Context
 from typing import Any
 
-import click
-from flask import Flask, current_app, has_app_context
+from flask import Flask, has_app_context
 
 from .. import ConnectionPool, Router
-from .._web.checkouts import as_label
-from . import deadlines, hooks, reads
-from .config import Replicas, make_pool, read_deadline
-from .sandbox import Sandbox
-from .scope import CheckoutContext, Connection, Scope, current_scope
+from .._core.sandbox import Sandbox
+from .._postgres import state
+from .._runtime.scope import checked_settings, current_scope
+from . import deadlines, hooks
+from .config import Database, make_database, read_deadline
+from .loans import Connection, Loans, current_flask, current_loans
 
-_current_app: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
-
-
-@dataclass
-class _Database:
-    """What one extension has in one app."""
-
-    pool: ConnectionPool[Any]
-    replicas: Replicas | None
-    sandbox: Sandbox | None = None
+_READ_ONLY = {"default_transaction_read_only": "on"}
 
 
 class SyncPool:
@@ -43,7 +34,7 @@ class SyncPool:
     - ``SYNCPOOL_FAILOVER = True`` makes it a `FailoverPool`.
     - ``SYNCPOOL_REPLICAS`` lists the conninfos of standbys for `replica`, and ``SYNCPOOL_MAX_LAG`` is the
       seconds that they may be behind.
-    - ``SYNCPOOL_REPLICA_COOKIE = True`` lets a user read their own writes in later requests.
+    - ``SYNCPOOL_REPLICA_COOKIE = False`` drops the cookie by which a user reads their own writes later.
     - ``SYNCPOOL_REPLICA_FALLBACK = False`` gives a 503, and spares the primary, when no replica can serve.
 
     :param app: The app to set up now. In an application factory, leave it out and call `init_app`.
@@ -56,7 +47,7 @@ class SyncPool:
             raise ValueError("prefix must be the start of a config key, in capitals, such as 'REPORTS'")
         self._prefix = prefix.rstrip("_")
         self._app = app
-        #: Stands for the extension in a scope, where the loan is that of `replica`.
+        #: Stands for the extension among the loans, where the loan is that of `replica`.
         self._reader = object()
         if app is not None:
             self.init_app(app)
@@ -76,7 +67,7 @@ class SyncPool:
                 "second database give another prefix, as in SyncPool(app, prefix='REPORTS')."
             )
         deadline = read_deadline(app.config, self._prefix)
-        database = _Database(*make_pool(app.config, self._prefix))
+        database = make_database(app.config, self._prefix)
         if not databases:
             hooks.install(app)
         if deadline is not None:
@@ -91,8 +82,7 @@ class SyncPool:
     @property
     def router(self) -> Router[Any] | None:
         """The router that `pool` belongs to, or None if the app has no replicas."""
-        replicas = self._database().replicas
-        return replicas.router if replicas else None
+        return self._database().router
 
     @property
     def connection(self) -> Connection:
@@ -101,13 +91,14 @@ class SyncPool:
         It is committed and returned after the view and the ``after_request`` functions, or when the context
         ends. An exception rolls it back. Borrowing it returns the connection of `replica`.
         """
-        scope = self._scope()
-        if checkout := scope.checkouts.get(self):
+        loans = self._loans()
+        if checkout := loans.checkouts.get(self):
             return checkout[1]
         # It would miss the write. And if it fell back, requests with one connection would wait for a second.
-        if scope.checkouts:
-            scope.release(self._reader)
-        return scope.borrow(self, self._checkout(scope))
+        if reader := loans.checkouts.get(self._reader):
+            state.hand_over(reader[1], loans.scope)
+            loans.release(self._reader)
+        return loans.borrow(self, self._database(current_flask()).pool.connection(settings={}))
 
     @property
     def replica(self) -> Connection:
@@ -116,99 +107,83 @@ class SyncPool:
         It is read-only, and comes from a replica that is fresh enough, or else from the primary. While the
         request holds `connection`, this is that same connection.
         """
-        scope, database = self._scope(), self._database()
-        if self in scope.checkouts or database.sandbox is not None:
+        loans, database = self._loans(), self._database()
+        if self in loans.checkouts or database.handle.sandbox is not None:
             return self.connection
-        if checkout := scope.checkouts.get(self._reader):
-            return checkout[1]
-        context = reads.reading(database.pool, database.replicas, scope.settings.get(self), _label(scope))
-        return scope.borrow(self._reader, context)
+        write = loans.scope.writes.get(database.family)
+        if checkout := loans.checkouts.get(self._reader):
+            if write is loans.read_after.get(self) or database.router is None:
+                return checkout[1]
+            state.hand_over(checkout[1], loans.scope)  # its server may lack what has been written since
+            loans.release(self._reader)
+        loans.read_after[self] = write
+        if database.router is not None:
+            return loans.borrow(
+                self._reader, database.router.replica(fallback=database.fallback, settings={})
+            )
+        conn = loans.borrow(self._reader, database.pool.connection(settings=_READ_ONLY))
+        conn.read_only = True
+        return conn
 
     def release(self) -> None:
         """Commit and return the connection now, as before a slow call. The next use borrows another."""
-        self._scope().release(self._reader)
-        self._scope().release(self)
+        self._loans().release(self._reader)
+        self._loans().release(self)
 
     def use_settings(self, settings: Mapping[str, Any]) -> None:
-        """Apply server settings to each connection that this request or app context borrows.
+        """Apply server settings for the rest of this request or app context, from its next statement.
+
+        They hold for `connection`, `replica`, `pool` and an SQLAlchemy engine on that pool.
 
         :param settings: Names and values, such as ``{"app.tenant": 7}``. Calls add up.
-        :raises RuntimeError: A connection is borrowed already. Call this first, or after `release`.
         """
-        if self._scope().checkouts.keys() & {self, self._reader}:
-            raise RuntimeError(
-                "use_settings() comes too late: the connection is borrowed already. Call it before the "
-                "first use of `connection` or `replica`, or call release() first."
-            )
-        self.pool.connection(settings=settings)  # checks them here; never entered, it borrows nothing
-        chosen = self._scope().settings
-        chosen[self] = {**chosen.get(self, {}), **settings}
+        family, checked, unit = self._database().family, checked_settings(settings), self._loans().scope
+        (current_scope() or unit).use_in_unit(family, checked)
 
     @contextmanager
     def rolled_back(self, app: Flask | None = None) -> Iterator[None]:
-        """Return a context manager for tests, which undoes all that is done through `connection` inside it.
+        """Return a context manager for tests, which undoes all that is done through the pool inside it.
 
         Requests, commands and contexts inside it see each other's work. Make one request at a time.
-        Connections that are borrowed straight from `pool` are not undone.
 
         :param app: The app under test. By default the current one, or that given to the constructor.
         """
         database = self._database(app)
-        if database.sandbox is not None:
+        if database.handle.sandbox is not None:
             raise RuntimeError("rolled_back() is in force already, and can't be nested")
-        if has_app_context() and self in current_scope().checkouts:
+        if has_app_context() and self in current_loans().checkouts:
             raise RuntimeError(
                 "rolled_back() can't undo the work of a connection that is borrowed already: "
                 "call release() first"
             )
-        conn = database.pool.getconn(label="rolled_back", leak_threshold=None)
+        conn = Context().run(database.pool.getconn, label="rolled_back", leak_threshold=None)
         try:
-            database.sandbox = Sandbox(conn)
-            yield
-        finally:
-            database.sandbox = None
+            sandbox = database.handle.sandbox = Sandbox(conn)
             try:
-                self._abandon(conn)
+                yield
             finally:
-                database.pool.putconn(conn)
+                database.handle.sandbox = None
+                if has_app_context():  # the current context must not keep its loan
+                    current_loans().release(self, GeneratorExit())
+                sandbox.close()
+        finally:
+            database.pool.putconn(conn)
 
-    def _abandon(self, conn: Connection) -> None:
-        """Take `conn` from the current context, which must not keep it after `rolled_back` has ended."""
-        if has_app_context() and (checkout := current_scope().checkouts.get(self)) and checkout[1] is conn:
-            current_scope().release(self, GeneratorExit())
-
-    def _checkout(self, scope: Scope) -> CheckoutContext:
-        database = self._database(_current_app())
-        settings = scope.settings.get(self)
-        if database.sandbox is not None:
-            return database.sandbox.checkout(settings)
-        context = database.pool.connection(settings=settings or {}, label=_label(scope))
-        return reads.writing(database.replicas, context) if database.replicas else context
-
-    def _scope(self) -> Scope:
+    def _loans(self) -> Loans:
         try:
-            return current_scope()
+            return current_loans()
         except RuntimeError:
             raise RuntimeError(
                 "SyncPool is being used outside a request or app context. Use `with app.app_context():`, "
                 "or in a streamed response wrap the generator in flask.stream_with_context()."
             ) from None
 
-    def _database(self, app: Flask | None = None) -> _Database:
+    def _database(self, app: Flask | None = None) -> Database:
         if app is None:
-            app = _current_app() if has_app_context() else self._app
+            app = current_flask() if has_app_context() else self._app
         if app is None:
             raise RuntimeError("SyncPool can't tell which app is meant: use `with app.app_context():`")
-        database: _Database | None = app.extensions.get("syncpool", {}).get(self)
+        database: Database | None = app.extensions.get("syncpool", {}).get(self)
         if database is None:
             raise RuntimeError(f"this SyncPool is not set up for app {app.name!r}: call init_app(app)")
         return database
-
-
-def _label(scope: Scope) -> str | None:
-    if scope.request is not None:
-        label = scope.request.endpoint
-    else:
-        command = click.get_current_context(silent=True)
-        label = command.command_path if command else None
-    return as_label(label)

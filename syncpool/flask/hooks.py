@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from functools import wraps
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
 from typing import Any
 
 import flask
 from click.exceptions import Exit
 from flask import Flask, Response, g
-from werkzeug.exceptions import ServiceUnavailable
+from werkzeug.exceptions import HTTPException, InternalServerError, ServiceUnavailable
 
-from .._web.overload import OVERLOAD_ERRORS, RETRY_AFTER
-from . import reads
-from .scope import all_scopes, current_scope
+from .._psycopg.lending import is_write_pending, pool_of
+from .._routing.router import token_for
+from .._runtime.scope import finders
+from .._web.requests import Stream, give_cookie, is_shed, own_write, retry_headers
+from .loans import Connection, Loans, all_loans, current_loans, find_scope, finish_context
 
 
 def install(app: Flask) -> None:
     """Wrap the app's steps, so that each checkout is committed or rolled back at the right point."""
+    finders[:] = [find_scope]
     # Flask has no hook for an exception that an error handler takes.
     for name in ("preprocess_request", "dispatch_request"):
         setattr(app, name, _rolling_back(getattr(app, name)))
@@ -34,17 +38,25 @@ def install(app: Flask) -> None:
 def _rolling_back(step: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(step)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        scope = current_scope()
-        before, scope.in_view = scope.in_view, True
+        loans = current_loans()
+        before, loans.in_view = loans.in_view, True
         try:
             return step(*args, **kwargs)
         except BaseException as error:
-            scope.end(error)
+            if not _is_answer(error):
+                loans.fail(error)
             raise
         finally:
-            scope.in_view = before
+            loans.in_view = before
 
     return guarded
+
+
+def _is_answer(error: BaseException) -> bool:
+    """Return whether an exception only carries a response that is no error, as ``abort(redirect())`` does."""
+    if not isinstance(error, HTTPException):
+        return False
+    return (getattr(error.response, "status_code", None) or error.code or 500) < 400
 
 
 def _shedding(app: Any, handle_exception: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,15 +65,15 @@ def _shedding(app: Any, handle_exception: Callable[..., Any]) -> Callable[..., A
     @wraps(handle_exception)
     def handle(*args: Any) -> Any:
         *context, error = args
-        current_scope().end(error)
+        loans = current_loans()
+        loans.fail(error)
         cause = getattr(error, "orig", error)  # SQLAlchemy wraps the driver's errors
-        if not isinstance(cause, OVERLOAD_ERRORS):
+        if not is_shed(cause, loans.scope):
             return handle_exception(*args)
         app.logger.error("503 for endpoint %s: %s", flask.request.endpoint, cause)
-        answer = app.handle_http_exception(*context, ServiceUnavailable(retry_after=RETRY_AFTER))
-        response = app.make_response(answer)
-        if response.status_code == 503:
-            response.headers.setdefault("Retry-After", str(RETRY_AFTER))
+        response = app.make_response(app.handle_http_exception(*context, ServiceUnavailable()))
+        for name, value in retry_headers(flask.request.method).items() if response.status_code == 503 else ():
+            response.headers.setdefault(name, value)
         return app.finalize_request(*context, response, from_error_handler=True)
 
     return handle
@@ -70,14 +82,82 @@ def _shedding(app: Any, handle_exception: Callable[..., Any]) -> Callable[..., A
 def _committing(app: Flask, process_response: Callable[..., Response]) -> Callable[..., Response]:
     @wraps(process_response)
     def process(*args: Any, **kwargs: Any) -> Response:
+        loans = current_loans()
+        _roll_back_for(loans, args[-1] if args else kwargs["response"])
         response = process_response(*args, **kwargs)
+        _roll_back_for(loans, response)
         # The response is complete and none of it is sent, so an exception from here makes it a 500.
-        scope = current_scope()
-        scope.end()
-        reads.set_cookies(app, scope, response)
+        streams = response.is_streamed and not response.direct_passthrough and response.status_code < 300
+        if loans.checkouts:
+            loans.commit(keeps=partial(_commit_early, app, loans, streams))
+        if loans.scope.has_committed:
+            _set_cookies(app, loans, response)
+        if streams:
+            _follow_stream(loans, response)
         return response
 
     return process
+
+
+def _roll_back_for(loans: Loans, response: Response) -> None:
+    if response.status_code >= 500 and not loans.has_failed:
+        loans.fail(InternalServerError())
+
+
+def _commit_early(app: Flask, loans: Loans, streams: bool, conn: Connection) -> bool:
+    """Do what has to come between a loan's commit and its return. Return whether the stream is to keep it."""
+    if streams and loans.keep_for_stream(conn):
+        return True
+    for database in app.extensions["syncpool"].values():
+        if (
+            database.cookie
+            and pool_of(conn) is database.pool
+            and is_write_pending(conn)
+            and not conn.read_only
+        ):
+            conn.commit()
+            token_for(database.router, loans.scope.writes.get(database.family))  # while it has a connection
+    return False
+
+
+def _set_cookies(app: Flask, loans: Loans, response: Response) -> None:
+    for database in app.extensions["syncpool"].values():
+        if database.cookie and (write := own_write(loans.scope, database.family)):
+            give_cookie(
+                response.set_cookie,
+                database.cookie,
+                database.router,
+                write,
+                domain=app.config["SESSION_COOKIE_DOMAIN"] or None,
+                secure=app.config["SESSION_COOKIE_SECURE"],
+                samesite=app.config["SESSION_COOKIE_SAMESITE"] or "Lax",
+            )
+
+
+def _follow_stream(loans: Loans, response: Response) -> None:
+    """Keep the request's scope, and any loan that it has kept, until its stream has ended."""
+    body, scope, stream = response.response, loans.scope, Stream(loans.scope)
+
+    def end(error: BaseException | None) -> None:
+        scope.awaits_stream = False
+        try:
+            with stream.resumed():
+                getattr(body, "close", bool)()
+                loans.end(error)
+        finally:
+            scope.finish()
+
+    def chunks() -> Iterator[Any]:
+        scope.awaits_stream = False
+        try:
+            yield from stream.chunks(body)
+        except BaseException as error:
+            end(error)
+            raise
+        end(None)
+
+    scope.awaits_stream, response.response = True, chunks()
+    response.call_on_close(partial(end, GeneratorExit()))  # it may never begin
 
 
 def _followed_by(
@@ -97,11 +177,17 @@ def _followed_by(
 
 
 def _end_request(exc: BaseException | None) -> None:
-    scope = current_scope()
+    loans = current_loans()
     # A view that calls a function under copy_current_request_context() is torn down while it still runs.
-    if not scope.in_view:
-        del all_scopes()[scope.request]
-        scope.end(exc)
+    # And Flask tears a request down once before its stream, as well as after it.
+    if loans.in_view or (loans.scope.awaits_stream and loans.scope.opener == threading.get_ident()):
+        return
+    del all_loans()[loans.request]
+    try:
+        loans.end(exc)
+    finally:
+        if loans.scope.opener == threading.get_ident():
+            loans.scope.finish()
 
 
 def _begin_context(app: Flask, **details: object) -> None:
@@ -110,8 +196,14 @@ def _begin_context(app: Flask, **details: object) -> None:
 
 
 def _end_context(exc: BaseException | None) -> None:
-    if not (scopes := all_scopes()):
-        return
+    try:
+        if loans := all_loans():
+            _end_all(loans, exc)
+    finally:
+        finish_context()
+
+
+def _end_all(loans: dict[Any, Loans], exc: BaseException | None) -> None:
     # Before 8.2.2, click ends a failed command's context as if all were well. An exception that was being
     # handled before the context began is no failure of the context.
     if (raised := sys.exc_info()[1]) is not None and raised is not g.pop("_syncpool_handled", None):
@@ -120,5 +212,5 @@ def _end_context(exc: BaseException | None) -> None:
         isinstance(exc, Exit) and not exc.exit_code
     ):
         exc = None
-    while scopes:
-        scopes.popitem()[1].end(exc)
+    for key in [key for key in reversed(loans) if not loans[key].scope.awaits_stream]:
+        loans.pop(key).end(exc)

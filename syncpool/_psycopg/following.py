@@ -1,0 +1,61 @@
+"""Keeps a loan in step with its caller's scope: the settings that it runs under, and what it commits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import psycopg
+
+from .._runtime.scope import Scope, current_scope, normalized
+from ..errors import CommitOutcomeUnknown
+from .session import DriverSession
+from .statements import Statements
+
+
+def attach(conn: Any, scope: Scope) -> None:
+    """Put a connection that has just been lent under a scope. This does no I/O unless it is in a sandbox."""
+    session = conn._session
+    conn._scope, conn._first_settings = scope, scope.settings_for(session.family)
+    if conn._first_settings and not session.is_sandbox:
+        catch_up(conn, session)
+
+
+def catch_up(conn: Any, session: DriverSession) -> Sequence[bytes]:
+    """Bring a loan under the settings that are now in force. Return what must be sent for that at once."""
+    scope, origin = current_scope(), conn._scope
+    if (scope is None and origin is None and not session.is_following) or conn._pool is None:
+        return ()
+    wanted = {} if scope is None else scope.settings_for(session.family)
+    # A connection that is handed to another thread keeps its tenant, but takes none into another request.
+    if origin not in (None, scope) and not (
+        scope and scope.unit.is_request and scope.unit is not origin.unit
+    ):
+        wanted = {**origin.settings_for(session.family, only_open=True), **wanted}
+    if not (wanted or session.is_following):
+        return ()
+    if own := getattr(conn, "_checkout", None) and conn._checkout.options.settings:
+        # The loan's own settings prevail over the blocks that were open at its checkout, not later ones.
+        later = {name: value for name, value in wanted.items() if conn._first_settings.get(name) != value}
+        wanted = {**wanted, **normalized(own), **later}
+    return session.change_settings(wanted)
+
+
+def note_commit(conn: Any, session: DriverSession) -> None:
+    """Record that the loan has committed a write, or may have."""
+    if not conn._read_only:
+        for scope in {current_scope(), conn._scope, conn._also_told}:
+            if scope is not None:
+                scope.note_commit(session.family, conn)
+
+
+def report_to(conn: Any, scope: Scope) -> None:
+    """Have one more scope hear of a loan's commits."""
+    conn._also_told = scope
+
+
+def may_have_committed(statements: Statements, error: BaseException) -> bool:
+    """Return whether an exchange that has raised may have committed a pending write all the same."""
+    if isinstance(error, CommitOutcomeUnknown) or not isinstance(error, psycopg.Error):
+        return True
+    return statements.is_procedure_pending or (statements.last.commits and statements.last.count > 1)

@@ -1,0 +1,53 @@
+"""What a loan's own SQL has left on its session, for those who would end the loan without being asked to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .._sql.reader import Change, Effects
+from .._sql.settings import PER_TRANSACTION
+
+#: So many statements are kept, to find the settings that their functions may have made.
+_MOST_CALLS = 32
+
+
+class Traces:
+    def __init__(self) -> None:
+        #: Says whether the running code is a listener, which makes its settings again for each loan.
+        self.is_renewed: Callable[[], bool] = bool
+        #: The names that are set for the session, and for the open transaction. "" is one that isn't known.
+        self.session_names: set[str] = set()
+        self.local_names: set[str] = set()
+        #: What else the SQL itself shows, as the reader names it.
+        self.leftovers: set[str] = set()
+        #: An advisory lock has been taken since the last unlock.
+        self.has_lock = False
+        #: Queries that call functions which the pool can't see into.
+        self.calls: list[bytes] = []
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the SQL itself shows state that outlives a transaction."""
+        return bool(self.session_names or self.leftovers)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.is_certain or self.local_names or self.calls)
+
+    def note(self, sql: bytes, effects: Effects, changes: list[Change]) -> None:
+        """Take in a statement that is about to be sent."""
+        self.leftovers.update(effects.leftovers)
+        self.has_lock = (self.has_lock or "lock" in effects.leftovers) and not effects.unlocks
+        is_call = effects.calls and len(self.calls) < _MOST_CALLS and sql not in self.calls
+        if not (changes or is_call) or self.is_renewed():
+            return
+        if is_call:
+            self.calls.append(sql)
+        for name, is_local, is_reset, _ in changes:
+            if is_reset and not is_local:
+                self.session_names -= self.session_names - {"role"} if name == "all" else {name}
+            elif name not in PER_TRANSACTION:
+                (self.local_names if is_local else self.session_names).add(name)
+
+    def transaction_ended(self) -> None:
+        self.local_names.clear()

@@ -1,0 +1,196 @@
+"""The record of a request, a job or a ``with`` block, which every loan inside it reads.
+
+A *family* is any object that stands for one database: a pool, a router's pools, or a Django alias.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+from .. import _options as checked
+from .clock import Clock
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Write:
+    """The last write that reads have to show."""
+
+    def __init__(self, token: str | None = None, conn: object = None) -> None:
+        #: Its position. For a write of the scope's own, that is asked for only when someone needs it.
+        self.token = token
+        #: The connection that committed it, unless it is an earlier request's.
+        self.conn = None if conn is None else weakref.ref(conn)
+        self.at = Clock.now()
+
+
+class Scope:
+    """A block. Its `unit` is the request or job that it is part of, or else the outermost block."""
+
+    is_request = is_over = has_committed = False
+    #: What made the scope, and what the context variable held until then.
+    opener: object = None
+    previous: Scope | None = None
+    # The rest are read only on a unit.
+    #: What errors and logs show of its loans, and what `label_limits` is matched against, if that differs.
+    label: str | None = None
+    path: str | None = None
+    #: The response is a stream that has yet to begin, so the framework's clean-up is not the end.
+    awaits_stream = False
+
+    def __init__(self, outer: Scope | None, *, is_unit: bool = False) -> None:
+        self.outer = outer
+        self._unit: Scope | None = None if is_unit or outer is None else outer.unit
+        #: By family. A family's dict is replaced and never changed, since other threads may be reading it.
+        self.settings: dict[object, dict[str, str]] = {}
+        self.writes: dict[object, Write] = {}
+        #: By family: why no more loans may be made, since one has lost what the application counts on.
+        self.losses: dict[object, str] = {}
+        #: The connections that have been lent under its label.
+        self.loans: list[weakref.ref[Any]] = []
+        self.finishers: list[Callable[[], object]] = []
+
+    @classmethod
+    def for_request(cls, outer: Scope | None) -> Scope:
+        """Return the scope of a new request, which takes nothing from another that is still open."""
+        scope = cls(None if outer is None or outer.unit.is_request else outer, is_unit=True)
+        scope.is_request = True
+        return scope
+
+    @property
+    def unit(self) -> Scope:
+        return self._unit or self
+
+    def chain(self) -> Iterator[Scope]:
+        """Return this scope and those around it, from the inside out."""
+        scopes = [self]
+        while (outer := scopes[-1].outer) is not None:
+            scopes.append(outer)
+        return iter(scopes)
+
+    def settings_for(self, family: object, *, only_open: bool = False) -> dict[str, str]:
+        """Return the settings in force. With `only_open`, those of a scope that has ended don't count."""
+        outer = {} if self.outer is None else self.outer.settings_for(family, only_open=only_open)
+        own = None if only_open and self.is_over else self.settings.get(family)
+        return {**outer, **own} if own and outer else own or outer
+
+    def use_in_unit(self, family: object, settings: Mapping[str, str]) -> None:
+        """Apply settings for the rest of the request or job, whatever blocks are open."""
+        for scope in self.chain():
+            own = scope.settings.get(family, {})
+            if scope is self.unit:
+                scope.settings[family] = {**own, **settings}
+                return
+            scope.settings[family] = {name: value for name, value in own.items() if name not in settings}
+
+    def note_commit(self, family: object, conn: object) -> None:
+        """Record that a write has been committed, or may have been."""
+        self.unit.writes[family] = Write(conn=conn)
+        for scope in self.chain():
+            scope.has_committed = True
+
+    def open(self, opener: object = None) -> None:
+        """Make this the current scope."""
+        self.opener, self.previous = opener, variable.get()
+        variable.set(self)
+
+    def leave(self) -> None:
+        """Stop being current, along with any block that has been left open inside."""
+        variable.set(self.previous)
+
+    def close(self) -> None:
+        """End a scope that `open` has made current."""
+        if variable.get() is self:
+            variable.set(self.previous)
+        else:  # a generator's block has ended inside a later one, which still leads to it
+            self.settings = {}
+        self.finish()
+
+    def finish(self) -> None:
+        """End the scope. A thread that has a copy of its context keeps its settings."""
+        self.is_over = True
+        while self.finishers:
+            self.finishers.pop()()
+
+
+variable: ContextVar[Scope | None] = ContextVar("syncpool.scope", default=None)
+#: Set by a framework that keeps its requests' scopes by itself. It is given what `variable` holds.
+finders: list[Callable[[Scope | None], Scope | None]] = []
+
+
+def current_scope() -> Scope | None:
+    return finders[0](variable.get()) if finders else variable.get()
+
+
+def checked_settings(settings: object) -> dict[str, str]:
+    """Return a user's settings as text, under names that can be compared. Raises if one can't work."""
+    return normalized(checked.session_settings(settings))
+
+
+def normalized(settings: Mapping[str, str]) -> dict[str, str]:
+    return {name.lower() if name.isascii() else name: value for name, value in settings.items()}
+
+
+class SettingsBlock:
+    """What `use_settings` returns: a context manager and a decorator. Threads may share one."""
+
+    #: True until it has been given settings that are good.
+    is_used = True
+
+    def __init__(self, family: object, settings: object) -> None:
+        self._family, self._settings = family, checked_settings(settings)
+        self.is_used = False
+
+    def __del__(self) -> None:
+        if not self.is_used:
+            message = "use_settings() had no effect: use it in a `with` statement, or as a decorator"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def __enter__(self) -> None:
+        self._claim()
+        scope = Scope(current_scope())
+        scope.settings[self._family] = self._settings
+        scope.open(self)
+
+    def __exit__(self, *exc_info: object) -> None:
+        scope = variable.get()
+        while scope is not None and (scope.opener is not self or scope.is_over):
+            scope = scope.previous
+        if scope is not None:
+            scope.close()
+
+    def __call__(self, function: _Function) -> _Function:
+        """Return a function that runs `function` inside this block."""
+        self._claim()
+        return around_calls(self, function, "use_settings")
+
+    def _claim(self) -> None:
+        self.is_used = True
+
+
+def around_calls(block: Any, function: _Function, name: str) -> _Function:
+    """Return a function that runs `function` inside a context manager, which errors call `name`."""
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(
+            f"{name}() can't decorate a generator, whose body runs after the call has returned: "
+            f"put `with {name}(...):` around the loop that reads it"
+        )
+    if inspect.isclass(function) or not callable(function):
+        raise TypeError(f"{name}() decorates a function or a method, not {function!r}")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with block:
+            return function(*args, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        with block:
+            return await function(*args, **kwargs)
+
+    wrapper = call_async if inspect.iscoroutinefunction(function) else call
+    return cast(_Function, functools.wraps(function)(wrapper))

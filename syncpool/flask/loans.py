@@ -1,0 +1,147 @@
+"""The scope of each request or app context, and the loans that one thread has made in it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import click
+import psycopg
+from flask import Flask, Request, current_app, g, has_app_context, has_request_context, request
+
+from .._postgres import state
+from .._runtime.scope import Scope, current_scope
+from .._web.requests import as_label, take_cookie
+
+Connection = psycopg.Connection[Any]
+CheckoutContext = AbstractContextManager[Connection]
+
+# These are read many times in a request, and the way through a proxy costs ten times as much.
+_g: Callable[[], object] = g._get_current_object
+_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
+current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
+_KEY = "syncpool.scope"
+
+
+def find_scope(inner: Scope | None) -> Scope | None:
+    """Return the scope of this request or app context, or `inner` if that is a block inside it.
+
+    A request's is kept with the request, so that it follows that into its stream and its threads.
+    """
+    if has_request_context():
+        asked = _request()
+        scope = asked.environ.get(_KEY) or _begin(asked, inner)
+        if scope is not None and scope.label is None:  # the URL may not have been matched at first
+            scope.label = as_label(asked.endpoint)
+    elif has_app_context():
+        scope = vars(_g()).get(_KEY) or _begin(None, inner)
+    else:
+        return inner
+    return inner if scope is None or (inner is not None and inner.unit is scope) else scope
+
+
+def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
+    if not (databases := current_flask().extensions.get("syncpool")):
+        return None
+    if asked is None:
+        scope = vars(_g())[_KEY] = Scope(outer, is_unit=True)
+        command = click.get_current_context(silent=True)
+        scope.label = as_label(command.command_path) if command else None
+        return scope
+    scope = asked.environ[_KEY] = Scope.for_request(outer)
+    scope.opener = threading.get_ident()
+    for database in databases.values():
+        if database.cookie:
+            take_cookie(scope, database.family, asked.cookies.get(database.cookie))
+    return scope
+
+
+def finish_context() -> None:
+    """End the scope of an app context, if it has had one."""
+    if scope := vars(_g()).pop(_KEY, None):
+        scope.finish()
+
+
+class Loans:
+    """The open checkouts of one request or app context."""
+
+    def __init__(self, request: Request | None) -> None:
+        self.request = request
+        scope = current_scope()
+        self.scope = Scope(None) if scope is None else scope.unit
+        #: By extension, in order of first use.
+        self.checkouts: dict[object, tuple[CheckoutContext, Connection]] = {}
+        #: By extension: the last write when its connection to read from was chosen.
+        self.read_after: dict[object, object] = {}
+        #: The view, or a function that runs before it, is on the stack.
+        self.in_view = False
+        #: Its work has been rolled back after an exception, so what follows is an error handler's.
+        self.has_failed = False
+
+    def borrow(self, owner: object, context: CheckoutContext) -> Connection:
+        conn = context.__enter__()
+        self.checkouts[owner] = context, conn
+        return conn
+
+    def release(self, owner: object, error: BaseException | None = None) -> None:
+        """Commit, or after an `error` roll back, and return the connection."""
+        if checkout := self.checkouts.pop(owner, None):
+            # A loan that could only read has nothing to lose by a failed commit.
+            with suppress(psycopg.Error) if checkout[1].read_only else suppress():
+                checkout[0].__exit__(None if error is None else type(error), error, None)
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Release every loan. Once a commit has failed, the rest are rolled back."""
+        try:
+            while self.checkouts:
+                self.release(next(iter(self.checkouts)), error)
+        except BaseException as failure:
+            self.end(failure)
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        """Roll back. The error handlers keep the settings that the request's SQL has made, and its locks."""
+        self.has_failed = True
+        for owner, (_, conn) in list(self.checkouts.items()):
+            if isinstance(error, Exception) and not state.traces_of(conn).is_empty:
+                state.hand_over(conn, self.scope)
+                with suppress(psycopg.Error):
+                    conn.rollback()
+                    if state.held(conn):
+                        continue
+            self.release(owner, error)
+
+    def commit(self, *, keeps: Callable[[Connection], bool]) -> None:
+        """Commit every loan, and return each connection unless `keeps` says that it has seen to that one."""
+        try:
+            for owner, (_, conn) in list(self.checkouts.items()):
+                if not keeps(conn):
+                    self.release(owner)
+        except BaseException as failure:
+            self.fail(failure)
+            raise
+
+    def keep_for_stream(self, conn: Connection) -> bool:
+        """Commit a loan that has, or may have, state which the stream needs. Return whether it must stay."""
+        traces = state.traces_of(conn)
+        if traces.is_empty:
+            return False
+        state.hand_over(conn, self.scope)
+        is_unsure = bool(traces.calls or traces.leftovers or "" in traces.session_names | traces.local_names)
+        if is_unsure and state.has_written(conn):
+            conn.commit()
+        return is_unsure
+
+
+def all_loans() -> dict[Request | None, Loans]:
+    """Return the app context's loans, by request. No two threads share one, though several requests may."""
+    loans: dict[Request | None, Loans] = vars(_g()).setdefault("_syncpool_loans", {})
+    return loans
+
+
+def current_loans() -> Loans:
+    """Return the loans of this request or app context. Raises RuntimeError outside both."""
+    key, loans = _request() if has_request_context() else None, all_loans()
+    return loans.get(key) or loans.setdefault(key, Loans(key))
