@@ -194,7 +194,7 @@ class _Dialect(PGDialect_psycopg):
 
     def do_rollback(self, dbapi_connection: Any) -> None:
         sessions.spare_stream(getattr(dbapi_connection, "dbapi_connection", dbapi_connection))
-        super().do_rollback(dbapi_connection)
+        dbapi_connection.rollback()
 
     def do_close(self, dbapi_connection: Any) -> None:
         if (pool := _pools.pop(dbapi_connection, None)) is not None:

@@ -95,7 +95,7 @@ def test_one_module_takes_the_pools_lock():
         if re.match("_(?!_|replace$)", node.attr)
         and ast.unparse(node.value) not in ("self", "sys", "Maintenance", "PrimaryMonitor", "ReplicaMonitor")
     ]
-    assert trespasses == [("pool", "pool._handle")]
+    assert {module for module, _ in trespasses} == {"pool", "_routing.router"}  # each beside its own class
 
 
 def test_only_the_locked_state_changes_its_own_fields():

@@ -56,9 +56,9 @@ def let_go_of_pool(conn: PooledConnection) -> None:
     conn._pool = _FormerPool(conn._pool)
 
 
-def is_in_transaction(conn: PooledConnection) -> bool:
+def is_in_transaction(conn: object) -> bool:
     """Return whether a connection is on loan with a transaction open. This doesn't count as a use of it."""
-    session = conn._live_session()
+    session = live_session(conn)
     return session is not None and session.pgconn.transaction_status in (protocol.INTRANS, protocol.INERROR)
 
 

@@ -11,7 +11,7 @@ from .load import LongLoan
 MOST_PATTERNS = 3
 #: A part of a path that is a number, a UUID or a route's parameter, and so differs from one request to the next.
 _IDENTIFIER = re.compile(
-    r"(?<=/)(?:\d+|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})(?=/|$)|<[^<>/]*>"
+    r"(?<=/)(?:\d+|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?=/|$)|<[^<>/]*>", re.IGNORECASE
 )
 
 

@@ -1,4 +1,4 @@
-"""What Flask and Django do alike with a request's scope: its stream, its cookies and its answer to overload."""
+"""What Flask and Django do alike with a request's scope: its stream, its cookies and its 503."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def as_label(text: str | None) -> str | None:
 
 
 def is_shed(error: BaseException | None, scope: Scope | None) -> bool:
-    """Return whether an error is to be a 503. That says that nothing was done, so nothing may be committed."""
+    """Return whether an error is to be a 503, which tells the client that nothing was committed."""
     return isinstance(error, _OVERLOAD_ERRORS) and not (scope and scope.unit.has_committed)
 
 

@@ -67,7 +67,7 @@ def spare_stream(conn: psycopg.Connection[Any]) -> None:
 def _keep(session: Any, pool: ConnectionPool[Any], conn: psycopg.Connection[Any]) -> None:
     if (kept := _kept.get(session)) is None:
         kept = _kept[session] = {}
-        weakref.finalize(session, _give_all_back, kept).atexit = False  # type: ignore[misc]
+        weakref.finalize(session, _give_all_back, kept).atexit = False
         for name in ("close", "reset", "invalidate"):  # with no transaction open, these send no event
             if method := getattr(type(session), name, None):
                 setattr(session, name, partial(_close, weakref.ref(session), method, kept))

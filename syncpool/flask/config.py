@@ -21,7 +21,8 @@ class Database:
     def __init__(
         self, made: ConnectionPool[Any] | Router[Any], fallback: bool = True, cookie: str | None = None
     ) -> None:
-        self.pool, self.router = (made.pool, made) if isinstance(made, Router) else (made, None)
+        self.pool: ConnectionPool[Any] = made.pool if isinstance(made, Router) else made
+        self.router = made if isinstance(made, Router) else None
         self.handle = handle_of(self.pool)
         self.family = self.handle.options.family
         self.fallback = fallback

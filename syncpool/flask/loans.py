@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import click
@@ -89,7 +89,7 @@ class Loans:
         """Commit, or after an `error` roll back, and return the connection."""
         if checkout := self.checkouts.pop(owner, None):
             # A loan that could only read has nothing to lose by a failed commit.
-            with suppress(psycopg.Error) if checkout[1].read_only else suppress():
+            with suppress(psycopg.Error) if checkout[1].read_only else nullcontext():
                 checkout[0].__exit__(None if error is None else type(error), error, None)
 
     def end(self, error: BaseException | None = None) -> None:
