@@ -379,6 +379,8 @@ class PooledConnection(psycopg.Connection[Any]):
             session.statements.unwound()
         elif command.startswith(b"BEGIN"):
             yield from transactions.follow_scope(self, session)
+        elif command.startswith(b"CLOSE") and session.statements.traces:
+            session.statements.traces.cursor_closed()
         if command == b"ROLLBACK":
             session.statements.transaction_ended()
             return (yield from transactions.end_transaction(self, session, command))

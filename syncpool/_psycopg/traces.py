@@ -49,5 +49,8 @@ class Traces:
             elif name not in PER_TRANSACTION:
                 (self.local_names if is_local else self.session_names).add(name)
 
+    def cursor_closed(self) -> None:
+        self.leftovers.discard("cursor")
+
     def transaction_ended(self) -> None:
         self.local_names.clear()

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from .load import LongLoan
 
 MOST_PATTERNS = 3
-#: A part of a path that is a number, a UUID or a route's parameter, and so differs from one request to the next.
+#: A part of a path that differs from one request to the next: a number, a UUID or a route's parameter.
 _IDENTIFIER = re.compile(
     r"(?<=/)(?:\d+|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?=/|$)|<[^<>/]*>", re.IGNORECASE
 )

@@ -6,8 +6,6 @@ from importlib import import_module
 
 from django.apps import AppConfig
 
-from . import requests
-
 
 class SyncpoolConfig(AppConfig):
     name = "syncpool.django"
@@ -15,4 +13,3 @@ class SyncpoolConfig(AppConfig):
 
     def ready(self) -> None:
         import_module(f"{self.name}.base")
-        requests.install()

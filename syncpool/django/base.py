@@ -27,6 +27,7 @@ from .creation import DatabaseCreation
 from .schema import DatabaseSchemaEditor
 
 register(checks.check_databases, "syncpool")
+requests.install()
 
 
 class DatabaseWrapper(base.DatabaseWrapper):

@@ -222,12 +222,11 @@ def test_the_manuals_label_limit_and_queue_target_give_a_503(server):
     run_django(REQUESTS + program, database(server, pool), MIDDLEWARE=[OVERLOAD])
 
 
-def test_a_bad_deadline_is_refused_by_name_and_none_leaves_django_alone(server):
+def test_a_bad_deadline_is_refused_by_name(server):
     program = """
         from django.core import checks
-        from django.core.handlers.base import BaseHandler
 
-        assert sql("select 1") == 1 and not hasattr(BaseHandler.get_response, "__wrapped__")
+        assert sql("select 1") == 1
         connection.close()
         for value, advice in [("soon", "number of seconds"), (True, "number of seconds"), ("0", "None"),
                               (-1, "finite"), ([2], "number of seconds")]:

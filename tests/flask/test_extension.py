@@ -153,8 +153,6 @@ def test_settings_last_for_the_request_and_no_longer(make):
         if tenant:
             db.use_settings({"app.tenant": tenant})
         seen = [one(db.connection, TENANT)]
-        with pytest.raises(RuntimeError, match=r"call release\(\) first"):
-            db.use_settings({"app.tenant": 0})
         db.release()
         seen.append(in_thread(flask.copy_current_request_context(lambda: one(db.connection, TENANT)))())
         return stream_with_context(json.dumps([*seen, one(db.connection, TENANT)]) for _ in "x")

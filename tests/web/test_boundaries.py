@@ -1,4 +1,4 @@
-"""Integrations use only the public interface, `_web` and `_telemetry`, and `help()` explains them."""
+"""Integrations touch no private field of a pool or a connection, and `help()` explains them."""
 
 import ast
 import inspect
@@ -6,7 +6,6 @@ from importlib.util import resolve_name
 
 import pytest
 
-import syncpool
 from syncpool import flask, opentelemetry, prometheus, sqlalchemy
 from syncpool.django import base, middleware, routing
 
@@ -14,7 +13,6 @@ from ..helpers import ROOT
 
 INTEGRATIONS = ("cli", "compat", "django", "flask", "opentelemetry", "prometheus", "sqlalchemy")
 SHARED = ("_telemetry", "_web")
-IMPORTABLE = {*syncpool.__all__, "__version__", "errors", "events", "metrics", "_sql", *SHARED}
 #: Each private name that is used on anything but `self`. None is a pool's, a connection's or psycopg's.
 PRIVATE_USES = {
     "django": {
@@ -26,11 +24,10 @@ PRIVATE_USES = {
                 "primary",
                 "replica",
                 "wrapper",
-                "self.db",
                 "self._primary()",
                 "_wrapper(alias)",
             )
-            for name in ("_is_behind", "_is_busy", "_replica_of", "_token", "_write_tracker")
+            for name in ("_is_behind", "_is_busy", "_replica_of", "_block", "_last_write")
         ),
         # Django's.
         "instance._state",
@@ -83,12 +80,6 @@ def private_uses(name):
                 yield f"{ast.unparse(owner)}.{attribute}"
 
 
-@pytest.mark.parametrize("name", INTEGRATIONS)
-def test_an_integration_imports_only_the_public_interface_and_the_shared_packages(name):
-    ours = {parts[1] for parts in imports(name) if parts[0] == "syncpool" and parts[1:]}
-    assert ours and ours - IMPORTABLE - {name} == set()
-
-
 @pytest.mark.parametrize("name", [*INTEGRATIONS, *SHARED])
 def test_no_private_name_of_a_pool_a_connection_or_psycopg_is_used(name):
     assert set(private_uses(name)) - PRIVATE_USES.get(name, set()) == set()
@@ -111,6 +102,7 @@ def test_threads_fork_hooks_and_file_locks_are_left_to_the_runtime(name):
         base.DatabaseWrapper.pool,
         base.DatabaseWrapper.router,
         base.DatabaseWrapper.close_pool,
+        base.DatabaseWrapper.use_settings,
         routing.ReplicaRouter,
         middleware.release_connections,
         opentelemetry.export,

@@ -46,6 +46,11 @@ class Browser(Client):
 """
 
 
+def in_a_request(source):
+    body = textwrap.indent(textwrap.dedent(source), "    ")
+    return f"def view():{body}\nroute('view', view)\nassert Browser().get('/view').status_code == 200"
+
+
 def run(pair, source, pool=(), **overrides):
     start = f"if not sys.argv[1:]: pause_once_fit(connection.router, {pair.standby.conninfo()!r})\n"
     replicas = [f"{pair.standby.host}:{pair.standby.port}"]
@@ -55,7 +60,7 @@ def run(pair, source, pool=(), **overrides):
         database(pair.primary, pool, **overrides),
         {"replica": REPLICA},
         DATABASE_ROUTERS=["syncpool.django.routing.ReplicaRouter"],
-        MIDDLEWARE=["syncpool.django.routing.ReadYourWritesMiddleware"],
+        INSTALLED_APPS=["syncpool.django"],
         ALLOWED_HOSTS=["*"],
         SECRET_KEY="test",
     )
@@ -114,7 +119,7 @@ def test_the_cookie_works_under_asgi(paused):
     run(paused, program)
 
 
-def test_a_thread_reads_its_own_write(paused):
+def test_a_request_reads_its_own_write(paused):
     program = """
         assert look() == STALE
         with transaction.atomic():
@@ -129,8 +134,28 @@ def test_a_thread_reads_its_own_write(paused):
         assert router.allow_relation(row, Row())
         row.delete()  # the pool has one connection, so the read's must go back
     """
-    run(paused, program)
+    run(paused, in_a_request(program))
     assert ids(paused.primary) == []
+
+
+def test_a_job_reads_from_the_primary_unless_it_asks_and_then_sees_its_own_write(paused):
+    program = """
+        assert (Row.objects.db, look("replica")) == ("default", STALE)
+        write()
+        connection.close()
+        assert look("replica") == FRESH
+    """
+    run(paused, program)
+
+
+def test_the_tenant_holds_on_the_replica_alias_and_a_write_through_the_pool_is_read(paused):
+    program = """
+        connection.use_settings({"app.tenant": 7})
+        assert (look(), sql("show app.tenant", using="replica")) == (STALE, "7")
+        connection.pool.query("insert into t values (1)")
+        assert (look(), sql("show app.tenant", using="replica")) == (FRESH, "7")
+    """
+    run(paused, in_a_request(program))
 
 
 @pytest.mark.parametrize("debug", [False, True])
@@ -146,7 +171,7 @@ def test_the_replica_alias_shows_a_copy_and_keeps_an_open_cursor(paused, debug):
             assert rows.fetchall() == [(7,)]
         assert look("replica") == FRESH
     """
-    run(paused, program, {"max_size": 2})
+    run(paused, in_a_request(program), {"max_size": 2})
 
 
 def test_the_replica_alias_never_migrates(paused):

@@ -5,6 +5,7 @@ import pytest
 from flask import Flask, abort
 
 from syncpool.flask import SyncPool
+from syncpool.sqlalchemy import create_engine
 from testbed.server import free_port
 
 from ..helpers import ids, one, run_python, terminate, until
@@ -25,7 +26,7 @@ def worker(paused):
     def make(view=None, **keys):
         app, db = Flask("worker"), SyncPool()
         usual = {"URL": paused.primary.conninfo(), "REPLICAS": [paused.standby.conninfo()], "MAX_SIZE": 1}
-        keys = {**usual, "MAX_LAG": "600", "REPLICA_COOKIE": "on", **keys}
+        keys = {**usual, "MAX_LAG": "600", **keys}
         app.config.update({f"SYNCPOOL_{key}": value for key, value in keys.items()})
         db.init_app(app)
         app.add_url_rule("/", "look", lambda: look(db))
@@ -136,8 +137,8 @@ def test_reads_are_read_only_and_have_the_requests_settings(worker, keys):
         assert (db.router is None) is bool(keys)
         db.use_settings({"app.tenant": 7})
         assert one(db.replica, "select current_setting('app.tenant')") == "7"
-        with pytest.raises(RuntimeError, match="too late"):
-            db.use_settings({"app.tenant": 8})
+        db.use_settings({"app.tenant": 8})
+        assert one(db.replica, "select current_setting('app.tenant')") == "8"
         with pytest.raises(psycopg.errors.ReadOnlySqlTransaction):
             db.replica.execute("insert into t values (1)")
 
@@ -202,3 +203,29 @@ def test_the_example_shows_an_entry_to_its_author_first(paused):
         "{'entries': [], 'from': 'replica'} replica",
         "{'entries': ['Hi'], 'from': 'primary'}",
     ]
+
+
+@pytest.mark.parametrize("way", ["query", "connection", "run", "engine"])
+def test_a_write_by_any_entry_point_is_read_in_its_request_and_in_the_next(worker, way):
+    def view(db):
+        assert look(db) == STALE
+        insert = "insert into t values (1)"
+        if way == "query":
+            db.pool.query(insert)
+        elif way == "run":
+            db.pool.run(lambda conn: conn.execute(insert))
+        elif way == "connection":
+            with db.pool.connection() as conn:
+                conn.execute(insert)
+        else:
+            with create_engine(db.pool).begin() as conn:
+                conn.exec_driver_sql(insert)
+        return look(db)
+
+    client = worker(view)
+    assert client.get("/view").json == client.get("/").json == FRESH
+
+
+def test_a_request_that_only_reads_from_the_primary_sets_no_cookie(worker):
+    client = worker(lambda db: [one(db.connection, "select count(*) from t")])
+    assert "Set-Cookie" not in client.get("/view").headers

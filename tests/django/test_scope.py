@@ -1,0 +1,215 @@
+"""A request is one unit of work: its tenant, its limits and its commits follow every loan."""
+
+import textwrap
+
+import pytest
+
+from testbed import PgBouncer
+
+from .helpers import database, run_django
+
+pytestmark = pytest.mark.usefixtures("role", "table")
+MIDDLEWARE = [f"syncpool.django.middleware.{name}Middleware" for name in ("Streaming", "Overload")]
+SITE = """
+import asyncio
+import syncpool
+from asgiref.sync import sync_to_async
+from django.http import HttpResponse, StreamingHttpResponse
+from django.test import AsyncClient, Client
+from django.urls import path
+def who():
+    return sql("select current_user || '/' || coalesce(current_setting('app.tenant', true), '')")
+def route(pattern):
+    return lambda view: urlpatterns.append(path(pattern, view))
+def body(response):
+    return b"".join(response).decode()
+def request(method, path):
+    from django.core.handlers.wsgi import WSGIHandler
+    environ = {"REQUEST_METHOD": method, "PATH_INFO": path.encode().decode("latin-1"), "HTTP_HOST": "a"}
+    response = WSGIHandler()(environ | {"wsgi.input": io.BytesIO()}, lambda *args: None)
+    response.body = body(response)
+    response.close()
+    return response
+"""
+
+
+def run(server, program, pool=None, **settings):
+    settings = {"MIDDLEWARE": MIDDLEWARE, "ALLOWED_HOSTS": ["*"], "LOGGING_CONFIG": None, **settings}
+    quiet = "import logging; logging.disable()\n"
+    run_django(quiet + SITE + textwrap.dedent(program), database(server, pool), **settings)
+
+
+@pytest.mark.parametrize("pooler", [None, "transaction"])
+def test_tenant_holds_through_the_stream_and_the_error_page_and_reaches_no_other_request(server, pooler):
+    program = """
+        @route("<int:tenant>/<how>")
+        def view(request, tenant, how):
+            who()
+            if tenant:
+                connection.use_settings({"role": "visitor", "app.tenant": tenant})
+            with connection.use_settings({"app.tenant": "inner"}):
+                assert who().endswith("/inner")
+            if how == "error":
+                with transaction.atomic():
+                    sql("select 1 / 0")
+            return StreamingHttpResponse(who() for _ in "x") if how == "stream" else HttpResponse(who())
+
+        def handler500(request):
+            return HttpResponse(who())
+
+        for how in ("plain", "stream", "error"):
+            assert [request("GET", f"/{n}/{how}").body for n in (7, 0)] == ["visitor/7", "postgres/"], how
+    """
+    with PgBouncer(server, default_pool_size=1) as bouncer:
+        server.sql("alter role postgres set timezone = 'UTC'")
+        try:
+            port = {"pooler": pooler}
+            entry = database(server, port, **({"PORT": bouncer.port} if pooler else {}))
+            source = "import logging; logging.disable()\n" + SITE + textwrap.dedent(program)
+            run_django(source, entry, MIDDLEWARE=MIDDLEWARE, ALLOWED_HOSTS=["*"])
+        finally:
+            server.sql("alter role postgres reset timezone")
+
+
+def test_requests_that_interleave_under_asgi_keep_their_own_tenants(server):
+    program = """
+        @route("<int:tenant>")
+        async def view(request, tenant):
+            connection.use_settings({"app.tenant": tenant})
+            async def rows():
+                for _ in "xy":
+                    await asyncio.sleep(0)
+                    yield await sync_to_async(who)()
+            return StreamingHttpResponse(rows())
+
+        async def fetch(tenant):
+            response = await AsyncClient().get(f"/{tenant}")
+            return b"".join([part async for part in response.streaming_content]).decode()
+
+        async def main():
+            return await asyncio.gather(*map(fetch, range(4))), await sync_to_async(who)()
+
+        assert asyncio.run(main()) == ([f"postgres/{n}" * 2 for n in range(4)], "postgres/")
+    """
+    run(server, program)
+
+
+def test_stream_keeps_what_the_views_sql_has_set(server):
+    program = """
+        sql("create or replace function become(id int) returns text language sql "
+            "as $$ select set_config('app.tenant', id::text, false) $$")
+
+        @route("<statement>")
+        def view(request, statement):
+            sql(statement)
+            return StreamingHttpResponse(f"{connection.pool.metrics().in_use} {who()}" for _ in "x")
+
+        assert request("GET", "/set role visitor").body == "1 visitor/"
+        assert request("GET", "/select become(7)").body == "1 postgres/7"
+        assert request("GET", "/select 1").body == "0 postgres/"
+    """
+    run(server, program)
+
+
+def test_outside_a_request_settings_need_a_block(server):
+    program = """
+        with connection.use_settings({"app.tenant": 7}):
+            close_old_connections()
+            assert who() == "postgres/7"
+        assert connection.use_settings({"app.tenant": 8})(who)() == "postgres/8"
+        connection.use_settings({"app.tenant": 9})
+        assert "needs a `with`" in str(error_of(who))
+        assert "TIME_ZONE" in str(error_of(connection.use_settings, {"TimeZone": "Asia/Tokyo"}))
+        assert who() == "postgres/"
+    """
+    run(server, program)
+
+
+def test_worker_keeps_its_lock_between_jobs_or_hears_of_its_loss(server):
+    program = """
+        sql("select pg_advisory_lock(42)")
+        close_old_connections()
+        assert sql("select pg_advisory_unlock(42)")
+        close_old_connections()
+        assert connection.pool.metrics().in_use == 0
+        pid = sql("select pg_backend_pid() from pg_advisory_lock(42)")
+        connection.pool.query("select pg_terminate_backend(%s, 30000)", [pid])
+        assert "advisory lock" in str(error_of(close_old_connections))
+        assert sql("select 1") == 1
+    """
+    run(server, program)
+
+
+def test_retry_is_invited_only_where_it_is_safe(server):
+    program = """
+        def late():
+            with syncpool.deadline(0):
+                sql("select 1")
+
+        @route("<statement>")
+        def view(request, statement):
+            with transaction.atomic():
+                sql(statement)
+                transaction.on_commit(late)
+
+        cases = [("GET", "/select 1"), ("POST", "/select 1"), ("PUT", "/delete from t")]
+        answers = [(each.status_code, each.get("Retry-After")) for each in (request(*case) for case in cases)]
+        assert answers == [(503, "1"), (503, None), (500, None)], answers
+    """
+    run(server, program)
+
+
+def test_limit_matches_the_path_and_errors_show_only_the_route(server):
+    program = """
+        import contextvars
+
+        @route("relatórios/<token>")
+        def view(request, token):
+            sql("select 1")
+            second = contextvars.copy_context().run
+            return HttpResponse(str(in_thread(second, error_of, connection.pool.getconn, 0.05)()))
+
+        message = request("GET", "/relatórios/s3cret").body
+        assert "GET /relatórios/<token>" in message and "* /relatórios/*" in message, message
+        assert "s3cret" not in message
+    """
+    run(server, program, {"label_limits": {"* /relatórios/*": 1}})
+
+
+def test_first_request_of_a_project_with_no_models_has_its_deadline(server):
+    program = """
+        @route("")
+        def view(request):
+            return HttpResponse(type(error_of(sql, "select pg_sleep(60)").__cause__).__name__)
+
+        assert "syncpool.django.base" not in sys.modules
+        assert request("GET", "/").body in ("DeadlineExceeded", "PoolTimeout")
+        from syncpool._runtime import deadlines, scope
+        assert deadlines.current_limit() is scope.current_scope() is None
+    """
+    run(server, program, {"deadline": 0.2}, MIDDLEWARE=[])
+
+
+def test_command_settings_reach_the_threads_of_a_command(server):
+    program = """
+        from django.core.management import BaseCommand, call_command
+
+        def timeout():
+            try:
+                return sql("show statement_timeout")
+            finally:
+                connection.close()
+
+        class Worker(BaseCommand):
+            def handle(self, **options):
+                assert in_thread(timeout)() == "0"
+
+        assert in_thread(timeout)() == "5s"
+        call_command(Worker())
+        assert in_thread(timeout)() == "5s"
+    """
+    run(
+        server,
+        program,
+        {"settings": {"statement_timeout": "5s"}, "command_settings": {"statement_timeout": 0}},
+    )

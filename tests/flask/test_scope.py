@@ -1,0 +1,259 @@
+"""A request is one unit of work: its tenant, its limits and its commits follow every loan."""
+
+import threading
+
+import flask
+import psycopg
+import pytest
+from flask import abort, redirect, stream_with_context
+from flask_sqlalchemy import SQLAlchemy
+from sqlalchemy import event, text
+from sqlalchemy.orm import Session
+
+import syncpool
+from syncpool.sqlalchemy import create_engine, engine_options
+from testbed import PgBouncer
+
+from ..helpers import ids, in_thread, one, until
+
+pytestmark = pytest.mark.usefixtures("table")
+WHO = "select current_user || '/' || coalesce(current_setting('app.tenant', true), '')"
+STATES = {
+    "set role visitor": "visitor/",
+    "set local role visitor": "visitor/",
+    "select set_config('app.tenant', '7', true)": "postgres/7",
+    "select become(7)": "postgres/7",
+}
+
+
+@pytest.fixture(autouse=True)
+def become(server, role):
+    server.sql(
+        "create or replace function become(id int) returns text language sql "
+        "as $$ select set_config('app.tenant', id::text, true) $$"
+    )
+
+
+def with_orm(app, db):
+    app.config["SQLALCHEMY_ENGINE_OPTIONS"] = engine_options(db.pool)
+    app.config["SQLALCHEMY_DATABASE_URI"] = "postgresql+syncpool://"
+    return SQLAlchemy(app)
+
+
+def test_tenant_reaches_the_orm_the_pool_and_a_bare_stream(make):
+    app, db = make(max_size=3)
+    orm = with_orm(app, db)
+
+    @app.get("/<int:tenant>")
+    def view(tenant):
+        orm.session.scalar(text(WHO))
+        if tenant:
+            db.use_settings({"role": "visitor", "app.tenant": tenant})
+        seen, pool = [orm.session.scalar(text(WHO)), one(db.connection, WHO)], db.pool
+        orm.session.commit()
+        seen.append(orm.session.scalar(text(WHO)))
+        return (" ".join({*seen, pool.query(WHO)[0][0]}) for _ in "x")
+
+    assert [app.test_client().get(f"/{tenant}").text for tenant in (7, 0)] == ["visitor/7", "postgres/"]
+
+
+@pytest.mark.parametrize("entry", ["connection", "orm"])
+@pytest.mark.parametrize("sequel", ["stream", "error page"])
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("sql", STATES)
+def test_what_the_requests_sql_has_set_holds_afterwards(make, server, sql, writes, sequel, entry):
+    app, db = make()
+    orm = with_orm(app, db)
+
+    def run(sql):
+        return db.connection.execute(sql) if entry == "connection" else orm.session.execute(text(sql))
+
+    @app.before_request
+    def sign_in():
+        run("insert into t values (1)" if writes else "select 1")
+        run(sql)
+
+    app.register_error_handler(404, lambda error: run(WHO).fetchone()[0])
+    app.add_url_rule("/stream", "stream", lambda: stream_with_context(run(WHO).fetchone()[0] for _ in "x"))
+    assert app.test_client().get("/" + sequel).text == STATES[sql]
+    assert ids(server) == [1] * (writes and sequel == "stream" and entry == "connection")
+    assert db.pool.query(WHO) == [("postgres/",)]
+
+
+def test_local_tenant_reaches_the_stream_behind_a_transaction_pooler(make, server):
+    with PgBouncer(server, default_pool_size=1) as bouncer:
+        app, db = make(url=bouncer.conninfo(), pooler="transaction")
+
+        @app.get("/")
+        def view():
+            db.connection.execute("insert into t values (1); set local role visitor; select become(7)")
+            return stream_with_context(one(db.connection, WHO) for _ in "x")
+
+        assert (app.test_client().get("/").text, ids(server)) == ("visitor/7", [1])
+        assert db.pool.query(WHO) == [("postgres/",)]
+
+
+def test_error_page_is_refused_a_loan_that_would_lack_the_role(make):
+    app, db = make()
+
+    @app.get("/")
+    def view():
+        db.connection.execute("set role visitor")
+        db.connection.execute("select 1 / 0")
+
+    @app.errorhandler(psycopg.DataError)
+    def page(error):
+        with pytest.raises(psycopg.ProgrammingError, match="use_settings"):
+            one(db.connection, WHO)
+        return "refused"
+
+    assert app.test_client().get("/").text == "refused"
+
+
+@pytest.mark.parametrize(("sql", "in_use"), [("select 1", "0"), ("select pg_advisory_lock(42)", "1")])
+@pytest.mark.parametrize("is_read", [True, False])
+def test_stream_keeps_its_connection_only_for_state(make, sql, in_use, is_read):
+    app, db = make()
+
+    @app.get("/")
+    def view():
+        db.connection.execute(sql)
+        return stream_with_context(str(db.pool.metrics().in_use) for _ in "xy")
+
+    with app.test_client().open("/", method="GET" if is_read else "HEAD") as response:
+        assert response.text == in_use * 2 * is_read
+    assert db.pool.metrics().in_use == 0
+
+
+def test_orm_loans_count_against_the_requests_label(make):
+    app, db = make(max_size=4, label_limits={"report": 1}, timeout=30)
+    orm, may_end = with_orm(app, db), threading.Event()
+
+    @app.get("/")
+    def report():
+        orm.session.execute(text("select 1"))
+        db.pool.query("select 1")  # a second loan needs no second place
+        may_end.wait()
+        return ""
+
+    requests = [in_thread(app.test_client().get, "/") for _ in range(3)]
+    until(lambda: (metrics := db.pool.metrics()).in_use == 1 and metrics.held_back == 2)
+    may_end.set()
+    assert [request().status_code for request in requests] == [200] * 3
+
+
+def test_rolled_back_undoes_the_orm_and_the_pool(make, server):
+    app, db = make()
+    orm = with_orm(app, db)
+
+    @app.post("/")
+    def view():
+        db.use_settings({"app.tenant": 7})
+        one(db.connection, "select 1")
+        orm.session.execute(text("insert into t values (1)"))
+        orm.session.commit()
+        orm.session.execute(text("insert into t values (9)"))
+        orm.session.rollback()
+        db.pool.query("insert into t values (2)")
+        db.pool.run(lambda conn: conn.execute("insert into t values (3)"))
+        return orm.session.scalar(text(WHO))
+
+    with db.rolled_back(app):
+        assert app.test_client().post("/").text == "postgres/7"
+        assert db.pool.query("select id from t order by id") == [(1,), (2,), (3,)]
+        assert db.pool.query(WHO) == [("postgres/",)]
+    assert ids(server) == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "rows"),
+    [(lambda: ("", 500), 500, []), (lambda: abort(redirect("/")), 302, [1]), (lambda: abort(409), 409, [])],
+)
+def test_status_decides_the_commit(make, server, answer, status, rows):
+    app, db = make()
+    app.add_url_rule("/", "view", lambda: db.connection.execute("insert into t values (1)") and answer())
+    assert (app.test_client().get("/").status_code, ids(server)) == (status, rows)
+
+
+@pytest.mark.parametrize(
+    ("method", "sql", "answer"),
+    [
+        ("GET", "select 1", (503, "1")),
+        ("POST", "select 1", (503, None)),
+        ("PUT", "delete from t", (500, None)),
+    ],
+)
+def test_retry_is_invited_only_where_it_is_safe(make, method, sql, answer):
+    app, db = make()
+
+    @app.route("/", methods=[method])
+    def view():
+        db.pool.query(sql)
+        with db.pool.connection():
+            db.pool.query("select 1", timeout=0)
+
+    response = app.test_client().open("/", method=method)
+    assert (response.status_code, response.headers.get("Retry-After")) == answer
+
+
+def test_request_that_has_committed_is_not_shed(make):
+    app, db = make(max_waiting=1, timeout=30)
+    has_committed, is_full = threading.Event(), threading.Event()
+
+    @app.post("/")
+    def view():
+        db.pool.query("insert into t values (1)")
+        has_committed.set()
+        is_full.wait()
+        return flask.jsonify(db.pool.query("select id from t"))
+
+    request = in_thread(app.test_client().post, "/")
+    until(has_committed.is_set)
+    with db.pool.connection():
+        other = in_thread(db.pool.query, "select 1")
+        until(lambda: db.pool.metrics().waiting == 1)
+        with pytest.raises(syncpool.TooManyRequests):
+            db.pool.query("select 1")
+        is_full.set()
+        until(lambda: db.pool.metrics().waiting == 2)
+    assert (request().json, other()) == ([[1]], [(1,)])
+
+
+@pytest.mark.parametrize("end", ["commit", "rollback"])
+def test_session_keeps_its_role_and_its_lock_until_it_is_closed(make, end):
+    _, db = make(max_size=2)
+    engine, lock = create_engine(db.pool), text("select pg_try_advisory_lock(42)")
+    with Session(engine) as first, Session(engine) as second:
+        assert first.scalar(lock)
+        getattr(first, end)()
+        assert not second.scalar(lock)
+        second.commit()
+        assert db.pool.metrics().in_use == 1
+        second.execute(text("set role visitor"))
+        second.commit()
+        assert (first.scalar(text(WHO)), second.scalar(text(WHO))) == ("postgres/", "visitor/")
+        second.commit()
+    assert db.pool.metrics().in_use == 0
+
+
+def test_session_returns_its_connection_after_a_function_or_a_listener(make):
+    _, db = make()
+    with Session(create_engine(db.pool)) as session:
+        event.listen(session, "after_begin", lambda _, __, conn: conn.exec_driver_sql("set role visitor"))
+        session.execute(text("select become(7)"))
+        session.commit()
+        assert db.pool.metrics().in_use == 0
+
+
+def test_session_that_outlives_its_request_takes_no_role_into_the_next(make):
+    app, db = make()
+    session = Session(create_engine(db.pool))
+
+    @app.get("/<role>")
+    def view(role):
+        before = session.scalar(text(WHO))
+        session.execute(text(f"set role {role}"))
+        session.commit()
+        return before
+
+    assert [app.test_client().get("/visitor").text for _ in range(2)] == ["postgres/"] * 2
