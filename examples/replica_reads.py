@@ -27,7 +27,6 @@ db = SyncPool()
 def create_app() -> Flask:
     app = Flask(__name__)
     app.config.update(
-        SYNCPOOL_REPLICA_COOKIE=True,
         SYNCPOOL_DEADLINE="2s",
         SYNCPOOL_QUEUE_TARGET=0.1,
         SYNCPOOL_SETTINGS={"statement_timeout": "5s", "idle_in_transaction_session_timeout": "10s"},

@@ -10,6 +10,7 @@ from docutils.core import publish_doctree
 from .helpers import ROOT, run_python
 
 PAGES = [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
+TENANCY = ROOT / "docs/multi-tenancy.rst"
 SHOP = """
 drop table if exists accounts;
 create table accounts (id int primary key, balance int);
@@ -24,28 +25,44 @@ def parse(page):
     return publish_doctree(page.read_text(), settings_overrides={**levels, "syntax_highlight": "none"})
 
 
-def examples(page):
+def examples(page, language="python"):
     return [
-        block.astext() for block in parse(page).findall(nodes.literal_block) if "python" in block["classes"]
+        block.astext() for block in parse(page).findall(nodes.literal_block) if language in block["classes"]
     ]
 
 
-def run_on_shop(program, server):
+def promised_output(program):
+    """A comment after a `print` gives its output."""
+    return re.findall(r"print\(.*\) +# (.*)", program)
+
+
+def run_on_shop(program, server, user="postgres"):
     """Return the lines that a program prints, with the table that the examples use."""
     server.sql(SHOP)
-    url = f"postgresql://postgres:{server.password}@{server.host}:{server.port}/postgres"
+    url = f"postgresql://{user}:{server.password}@{server.host}:{server.port}/postgres"
     return run_python(program, DATABASE_URL=url, PYTHONWARNINGS="error").splitlines()
 
 
 # The tutorial's examples are separate files, which test_tutorial.py saves and runs.
-PROGRAMS = [page for page in PAGES if examples(page) and page.name != "tutorial.rst"]
+PROGRAMS = [page for page in PAGES if examples(page) and page.name != "tutorial.rst" and page != TENANCY]
 
 
 @pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
 def test_examples_run_and_print_what_they_say(page, server):
-    """A page's examples run as one program. A comment after a `print` gives its output."""
+    """A page's examples run as one program."""
     program = "\n".join(examples(page))
-    assert run_on_shop(program, server) == re.findall(r"print\(.*\) +# (.*)", program)
+    assert run_on_shop(program, server) == promised_output(program)
+
+
+def test_multi_tenancy_examples_keep_tenants_apart(server):
+    """They run under the page's own policy, and as an ordinary role, since a superuser would bypass it."""
+    program = "\n".join(examples(TENANCY))
+    server.sql(f"create role shop login password '{server.password}'")
+    try:
+        server.sql("\n".join(["drop table if exists orders;", *examples(TENANCY, "sql")]))
+        assert run_on_shop(program, server, user="shop") == promised_output(program)
+    finally:
+        server.sql("drop table if exists orders; drop role shop")
 
 
 def test_django_accepts_the_checklists_settings(server):
