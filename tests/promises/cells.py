@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import psycopg
 
-from ..helpers import one, until
+from syncpool import ConnectionPool
+
+from ..helpers import PATIENCE, one, until
 from .entries import ENTRIES
 from .ways import WAYS
 
@@ -29,7 +31,7 @@ class Rig:
     def __init__(self, route):
         self.route = route
         self.admin = psycopg.connect(route.server, autocommit=True)
-        self.cell = self._app = self._arguments = None
+        self.cell = self._app = self._arguments = self._other_pool = None
 
     @property
     def way(self):
@@ -42,6 +44,12 @@ class Rig:
             self._close_app()
             self._app, self._arguments = ENTRIES[self.cell.entry](self.route, *arguments), arguments
         return self._app
+
+    def other_pool(self):
+        """Return a second pool. It goes straight to the server, so it takes no session from a pooler."""
+        if self._other_pool is None:
+            self._other_pool = ConnectionPool(self.route.server, min_size=1, max_size=1, timeout=PATIENCE)
+        return self._other_pool
 
     def new_key(self):
         return one(self.admin, "select nextval('keys')")
@@ -75,6 +83,8 @@ class Rig:
 
     def close(self):
         self._close_app()
+        if self._other_pool is not None:
+            self._other_pool.close(0)
         self.admin.close()
 
     def _is_server_idle(self):

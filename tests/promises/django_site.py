@@ -1,4 +1,4 @@
-"""A Django project with one view and one command, each of which calls a given function.
+"""A Django project with views and a command, each of which calls a given function.
 
 Importing this configures Django for the whole process.
 """
@@ -13,7 +13,7 @@ from django.core.handlers.wsgi import WSGIHandler
 from django.core.management import BaseCommand, call_command
 from django.core.signals import got_request_exception
 from django.db import connection, connections, transaction
-from django.http import HttpResponse
+from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import path
 
 from .entries import get
@@ -21,12 +21,28 @@ from .entries import get
 settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["localhost"], LOGGING_CONFIG=None, TIME_ZONE="UTC")
 django.setup()
 _application = WSGIHandler()
-_current = SimpleNamespace(function=None, result=None, error=None)
+settings.MIDDLEWARE = ["syncpool.django.middleware.StreamingMiddleware"]
+_streaming_application = WSGIHandler()
+_current = SimpleNamespace(function=None, body=None, result=None, error=None)
 
 
 def _view(request):
     _current.result = _current.function()
     return HttpResponse()
+
+
+@transaction.non_atomic_requests
+def _view_that_is_not_atomic(request):
+    return _view(request)
+
+
+def _streaming_view(request):
+    def chunks():
+        _current.result = _current.body()
+        yield ""
+
+    _current.function()
+    return StreamingHttpResponse(chunks())
 
 
 def _note_error(**details):
@@ -41,7 +57,7 @@ class _Command(BaseCommand):
             _current.result = _current.function()
 
 
-urlpatterns = [path("", _view)]
+urlpatterns = [path("", _view), path("not-atomic", _view_that_is_not_atomic), path("stream", _streaming_view)]
 got_request_exception.connect(_note_error)
 
 
@@ -50,11 +66,16 @@ def use_database(entry):
     connections["default"] = connections.create_connection("default")
 
 
-def in_request(function):
+def in_request(function, url="/", application=_application):
     _current.function = function
-    if not get(_application):
+    if not get(application, url):
         raise _current.error
     return _current.result
+
+
+def in_stream(function, body):
+    _current.body = body
+    return in_request(function, "/stream", _streaming_application)
 
 
 def in_command(function):

@@ -5,11 +5,13 @@ To add one, subclass `App`, write its `lend`, and list it in `ENTRIES`.
 
 import io
 import sys
+from contextlib import closing, nullcontext
 from functools import partial
 
 import flask
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy.orm import Session
 
 import syncpool.flask
 import syncpool.sqlalchemy
@@ -21,9 +23,10 @@ from .ways import WAYS, Loan, rows_of
 class App:
     #: The names of the ways to run SQL that it offers.
     ways = tuple(WAYS)
-    has_loan_settings = True
     #: Whether the borrower gets a connection, and so can run several statements on one loan.
     lends_connection = True
+    #: Whether it serves requests, and so has `use_for_request` and `stream`.
+    has_requests = False
     needs_own_process = False
 
     def __init__(self, route, autocommit, settings, loan_settings):
@@ -46,17 +49,37 @@ class App:
         """Call `work` with a `Loan` that has these settings, end the loan, and return the result."""
         raise NotImplementedError
 
+    def lend_in_turn(self, works, ending):
+        """Call each of `works` in one request or job, and end its transaction as the entry point does."""
+
+        def in_turn(loan):
+            return [_followed_by(getattr(loan.conn, ending), work(loan)) for work in works]
+
+        return self.lend(in_turn, None)
+
+    def use_settings(self, settings):
+        """Return the entry point's block for these settings."""
+        return self.pool.use_settings(settings)
+
     def call(self, work):
         """Run `work` on a loan that has the loan's settings. A framework's error is raised as psycopg's."""
-        return self._unwrapping(work, self.loan_settings)
+        return self._unwrapping(self.lend, work, self.loan_settings)
 
     def call_as_next_borrower(self, work):
         """Run `work` on a loan that has no settings of its own."""
-        return self._unwrapping(work, None)
+        return self._unwrapping(self.lend, work, None)
 
-    def _unwrapping(self, work, settings):
+    def call_in_turn(self, *works, ending="commit"):
+        """Run each of `works`, with a "commit" or a "rollback" after it, and return their results."""
+        return self._unwrapping(self.lend_in_turn, works, ending)
+
+    def call_and_stream(self, view, body):
+        """Run `view` in a request, and `body` in its streamed response. Return what `body` returns."""
+        return self._unwrapping(self.stream, view, body)
+
+    def _unwrapping(self, function, *args):
         try:
-            return self.lend(work, settings)
+            return function(*args)
         except Exception as error:
             if isinstance(error, psycopg.Error) or not isinstance(error.__cause__, psycopg.Error):
                 raise
@@ -81,6 +104,9 @@ class Query(App):
     def lend(self, work, settings):
         return work(Loan(None, partial(self.pool.query, settings=settings)))
 
+    def lend_in_turn(self, works, ending):
+        return [self.lend(work, None) for work in works]
+
 
 class Run(App):
     def start(self, options):
@@ -93,6 +119,8 @@ class Run(App):
 
 class Flask(App):
     """Each loan is a request."""
+
+    has_requests = True
 
     def start(self, options):
         app = flask.Flask(__name__)
@@ -124,6 +152,25 @@ class Flask(App):
             raise self.error
         return results[0]
 
+    def use_for_request(self, settings):
+        self.db.use_settings(settings)
+
+    def stream(self, view, body):
+        results = []
+
+        def chunks():
+            results.append(body(Loan(self.db.connection)))
+            yield ""
+
+        def streaming_view():
+            view(Loan(self.db.connection))
+            return flask.stream_with_context(chunks())
+
+        self.view = streaming_view
+        if not get(self.app):
+            raise self.error
+        return results[0]
+
 
 class Django(App):
     """A loan is a request, or a management command if it has settings, which are then ``command_settings``.
@@ -131,7 +178,7 @@ class Django(App):
     Django is configured late, and only in a process of its own, because its settings are global.
     """
 
-    needs_own_process = True
+    has_requests = needs_own_process = True
 
     def start(self, options):
         from . import django_site
@@ -151,6 +198,27 @@ class Django(App):
         self.site.connection.close_pool()
 
     def lend(self, work, settings):
+        borrow = partial(self._borrow, work)
+        return self.site.in_command(borrow) if settings else self.site.in_request(borrow)
+
+    def lend_in_turn(self, works, ending):
+        def in_transaction(work):
+            with self.site.transaction.atomic():
+                result = self._borrow(work)
+                self.site.transaction.set_rollback(ending == "rollback")
+            return result
+
+        return self.site.in_request(lambda: list(map(in_transaction, works)), "/not-atomic")
+
+    def use_settings(self, settings):
+        return self.site.connection.use_settings(settings)
+
+    use_for_request = use_settings
+
+    def stream(self, view, body):
+        return self.site.in_stream(partial(self._borrow, view), partial(self._borrow, body))
+
+    def _borrow(self, work):
         connection = self.site.connection
 
         def execute(query, params=None):
@@ -158,15 +226,12 @@ class Django(App):
                 cursor.execute(query, params)
                 return rows_of(cursor)
 
-        def borrow():
-            connection.ensure_connection()
-            return work(Loan(connection.connection, execute))
-
-        return self.site.in_command(borrow) if settings else self.site.in_request(borrow)
+        connection.ensure_connection()
+        return work(Loan(connection.connection, execute))
 
 
 class SQLAlchemy(App):
-    has_loan_settings = False
+    """A loan's settings come from `use_settings`. Transactions in turn are those of an ORM session."""
 
     def start(self, options):
         super().start(options)
@@ -174,28 +239,41 @@ class SQLAlchemy(App):
         self.engine = syncpool.sqlalchemy.create_engine(self.pool, **level)
 
     def lend(self, work, settings):
-        with self.engine.begin() as conn:
+        with self.use_settings(settings) if settings else nullcontext(), self.engine.begin() as conn:
+            return self._work_on(conn, work)
 
-            def execute(query, params=None):
-                result = conn.exec_driver_sql(query, params)
-                return result.all() if result.returns_rows else []
+    def lend_in_turn(self, works, ending):
+        with Session(self.engine) as session:
+            end = getattr(session, ending)
+            return [_followed_by(end, self._work_on(session.connection(), work)) for work in works]
 
-            raw = conn.connection.driver_connection
-            try:
-                return work(Loan(raw, execute))
-            except Exception:
-                # SQLAlchemy doesn't see an error on the driver's connection, and would try to roll back.
-                if raw.closed:
-                    conn.invalidate()
-                raise
+    def _work_on(self, conn, work):
+        def execute(query, params=None):
+            result = conn.exec_driver_sql(query, params)
+            return result.all() if result.returns_rows else []
+
+        raw = conn.connection.driver_connection
+        try:
+            return work(Loan(raw, execute))
+        except Exception:
+            # SQLAlchemy doesn't see an error on the driver's connection, and would try to roll back.
+            if raw.closed:
+                conn.invalidate()
+            raise
 
 
-def get(application):
+def _followed_by(end, result):
+    end()
+    return result
+
+
+def get(application, path="/"):
     """Make a request of a WSGI application, and return whether it succeeded."""
-    environ = {"REQUEST_METHOD": "GET", "PATH_INFO": "/", "SERVER_NAME": "localhost", "SERVER_PORT": "80"}
+    environ = {"REQUEST_METHOD": "GET", "PATH_INFO": path, "SERVER_NAME": "localhost", "SERVER_PORT": "80"}
     environ |= {"wsgi.input": io.BytesIO(), "wsgi.url_scheme": "http"}
     statuses = []
-    application(environ, lambda status, headers: statuses.append(status)).close()
+    with closing(application(environ, lambda status, headers: statuses.append(status))) as body:
+        list(body)
     return statuses == ["200 OK"]
 
 

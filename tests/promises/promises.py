@@ -5,8 +5,9 @@ a refusal through, for the matrix to look up in `refusals.py`.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import psycopg
@@ -31,14 +32,16 @@ class Promise:
     cases: dict
     #: Says whether there is such a cell.
     where: Callable
+    #: The entry points whose rows are quick tests even on a session pooler and on Pgpool.
+    quick_entries: tuple
 
 
 PROMISES = {}
 
 
-def promise(cases, where=lambda cell: True):
+def promise(cases, where=lambda cell: True, quick_entries=("connection", "query")):
     def register(check):
-        PROMISES[check.__name__] = Promise(check, cases, where)
+        PROMISES[check.__name__] = Promise(check, cases, where, quick_entries)
         return check
 
     return register
@@ -125,10 +128,6 @@ SETTINGS = {
 SOURCES = {"the pool's": "settings", "the loan's": "loan_settings"}
 
 
-def has_source(cell):
-    return cell.case != "the loan's" or ENTRIES[cell.entry].has_loan_settings
-
-
 def read_setting(rig, loan, setting):
     # Python writes an offset with its minutes, and COPY doesn't.
     value = rig.way.ask(loan, setting.expression)
@@ -155,7 +154,7 @@ def pools_settings_hold(rig, setting):
     expect_setting(rig, rig.app(settings=setting.values), setting)
 
 
-@promise(SETTINGS, where=lambda cell: ENTRIES[cell.entry].has_loan_settings)
+@promise(SETTINGS)
 def loans_settings_hold_for_that_loan(rig, setting):
     app = rig.app(loan_settings=setting.values)
     expect_setting(rig, app, setting)
@@ -163,7 +162,7 @@ def loans_settings_hold_for_that_loan(rig, setting):
     expect("the next borrower read", found, setting.default)
 
 
-@promise(SOURCES, where=has_source)
+@promise(SOURCES)
 def read_only_setting_stops_a_write(rig, source):
     app, key = rig.app(**{source: SETTINGS["read-only"].values}), rig.new_key()
     error = error_of(app.call, lambda loan: rig.way.insert(loan, key, "none"))
@@ -171,7 +170,7 @@ def read_only_setting_stops_a_write(rig, source):
     expect("rows committed", rig.committed(key), 0)
 
 
-@promise(SOURCES, where=has_source)
+@promise(SOURCES)
 def statement_timeout_ends_a_statement(rig, source):
     for seconds in LENGTHS:
         app, before = rig.app(**{source: {"statement_timeout": round(seconds * 1000)}}), rig.arrivals()
@@ -181,7 +180,7 @@ def statement_timeout_ends_a_statement(rig, source):
     raise AssertionError(f"the statement never began: {error!r}")
 
 
-@promise(SOURCES, where=lambda cell: has_source(cell) and can_send(cell) and lends_connection(cell))
+@promise(SOURCES, where=lambda cell: can_send(cell) and lends_connection(cell))
 def reset_goes_back_to_the_setting(rig, source):
     setting = SETTINGS["statement_timeout"]
 
@@ -220,12 +219,6 @@ def is_distinct(cell):
     return cell.case == "no settings" or cell.route == TRANSACTION
 
 
-def app_with(rig, settings):
-    """Return an application whose loans have the settings as their own, if its entry point allows that."""
-    has_own = ENTRIES[rig.cell.entry].has_loan_settings
-    return rig.app(loan_settings=settings) if has_own else rig.app(settings=settings)
-
-
 @promise(
     PLAIN_AND_SET,
     where=lambda cell: (
@@ -233,7 +226,7 @@ def app_with(rig, settings):
     ),
 )
 def statement_that_allows_no_transaction_runs(rig, settings):
-    app_with(rig, settings).call(lambda loan: rig.way.send(loan, "vacuum place"))
+    rig.app(loan_settings=settings).call(lambda loan: rig.way.send(loan, "vacuum place"))
 
 
 # A loan leaves nothing behind.
@@ -316,14 +309,14 @@ def write(rig, app, fate, afterwards=lambda: None):
 
 @promise(PLAIN_AND_SET, where=is_distinct)
 def success_means_committed(rig, settings):
-    app = app_with(rig, settings)
+    app = rig.app(loan_settings=settings)
     expect("the error, rows and tries", write(rig, app, "none"), (None, 2, 1))
     expect("the next query() read", app.pool.query("select 'ok'"), [("ok",)])
 
 
 @promise(PLAIN_AND_SET, where=is_distinct)
 def borrowers_exception_rolls_back(rig, settings):
-    app = app_with(rig, settings)
+    app = rig.app(loan_settings=settings)
     error, rows, _ = write(rig, app, "none", afterwards=lambda: 1 / 0)
     expect_error(error, ZeroDivisionError)
     expect("rows committed", rows, 2 if app.commits_each_statement else 0)
@@ -338,7 +331,7 @@ def hangs_pgpool(cell):
 
 @promise(PLAIN_AND_SET, where=lambda cell: is_distinct(cell) and not hangs_pgpool(cell))
 def refused_commit_raises(rig, settings):
-    app = app_with(rig, settings)
+    app = rig.app(loan_settings=settings)
     error, rows, _ = write(rig, app, "conflict in the commit")
     expect_error(error, errors.UniqueViolation)
     expect("rows committed", rows, 0)
@@ -347,7 +340,7 @@ def refused_commit_raises(rig, settings):
 
 @promise(PLAIN_AND_SET, where=is_distinct)
 def swallowed_error_does_not_pass_for_a_commit(rig, settings):
-    app, good, bad = app_with(rig, settings), rig.new_key(), rig.new_key()
+    app, good, bad = rig.app(loan_settings=settings), rig.new_key(), rig.new_key()
 
     def work(loan):
         rig.way.insert(loan, good, "none")
@@ -361,7 +354,7 @@ def swallowed_error_does_not_pass_for_a_commit(rig, settings):
 
 @promise(PLAIN_AND_SET, where=is_distinct)
 def death_in_the_commit_is_an_unknown_outcome(rig, settings):
-    app = app_with(rig, settings)
+    app = rig.app(loan_settings=settings)
     error, _, tries = write(rig, app, "die in the commit")
     expect_error(error, CommitOutcomeUnknown)
     expect("tries", tries, 1)
@@ -418,21 +411,21 @@ def write_under_deadline(rig, app, fate):
 
 @promise(PLAIN_AND_SET, where=is_distinct)
 def deadline_ends_a_statement(rig, settings):
-    app = app_with(rig, settings)
+    app = rig.app(loan_settings=settings)
     expect_error(write_under_deadline(rig, app, "stall"), DeadlineExceeded)
     expect_whole(rig, app)
 
 
 @promise(PLAIN_AND_SET, where=is_distinct)
 def deadline_in_a_commit_tells_the_truth(rig, settings):
-    app = app_with(rig, settings)
+    app = rig.app(loan_settings=settings)
     write_under_deadline(rig, app, "slow commit")
     expect_whole(rig, app)
 
 
 @promise(PLAIN_AND_SET, where=lambda cell: is_distinct(cell) and lends_connection(cell))
 def statement_after_the_deadline_commits_nothing(rig, settings):
-    app, late, later = app_with(rig, settings), rig.new_key(), rig.new_key()
+    app, late, later = rig.app(loan_settings=settings), rig.new_key(), rig.new_key()
 
     def work(loan):
         with deadline(0.001):
@@ -448,3 +441,182 @@ def statement_after_the_deadline_commits_nothing(rig, settings):
     expect_error(error, type(None) if app.commits_each_statement else errors.InFailedSqlTransaction)
     expect("rows committed", (rig.committed(late), rig.committed(later)), (0, 0 if error else 2))
     expect_whole(rig, app)
+
+
+# The settings of `use_settings` hold for each statement in the block, and for no other.
+
+#: A scope works alike on a session pooler, on Pgpool and with neither.
+scope_promise = partial(promise, quick_entries=())
+ROLE = SETTINGS["role"]
+ENDINGS = {"commit": "commit", "rollback": "rollback"}
+
+
+def has_requests(cell):
+    return ENTRIES[cell.entry].has_requests
+
+
+def can_end(cell):
+    return cell.case == "commit" or lends_connection(cell)
+
+
+def expect_no_tenant(rig, app):
+    expression = "concat(current_user, current_setting('app.tenant', true))"
+    if rig.route.name == TRANSACTION:
+        expect("another client read", ask_as_other_client(rig, app, expression), "postgres")
+    expect("the next borrower read", app.call(lambda loan: rig.way.ask(loan, expression)), "postgres")
+
+
+@scope_promise({name: SETTINGS[name] for name in ("role", "search_path", "isolation")})
+def blocks_settings_hold_for_its_loans(rig, setting):
+    app, read = rig.app(), partial(read_setting, rig, setting=setting)
+    with app.use_settings(setting.values):
+        expect("two loans in the block read", [app.call(read), app.call(read)], [setting.shown] * 2)
+    expect("the next borrower read", app.call(read), setting.default)
+
+
+@scope_promise(ENDINGS, where=can_end)
+def blocks_settings_outlast_a_transaction(rig, ending):
+    app, read = rig.app(), partial(read_setting, rig, setting=ROLE)
+    with app.use_settings(ROLE.values):
+        expect("two transactions read", app.call_in_turn(read, read, ending=ending), ["a", "a"])
+    expect_no_tenant(rig, app)
+
+
+@scope_promise(ENDINGS, where=can_end)
+def block_begins_and_ends_on_an_open_loan(rig, ending):
+    app, read, block = rig.app(), partial(read_setting, rig, setting=ROLE), ExitStack()
+
+    def begin(loan):
+        before = read(loan)
+        block.enter_context(app.use_settings(ROLE.values))
+        return before, read(loan)
+
+    def end(loan):
+        with block:
+            before = read(loan)
+        return before, read(loan)
+
+    # A rollback would take the server's settings back to those before the block began, or before it ended.
+    with block:
+        found = app.call_in_turn(begin, end, read, ending=ending)
+    expect("three transactions read", found, [("ab", "a"), ("a", "ab"), "ab"])
+    expect_no_tenant(rig, app)
+
+
+@scope_promise({"": None})
+def blocks_nest(rig, _):
+    app, read = rig.app(), partial(read_setting, rig, setting=ROLE)
+
+    def work(loan):
+        with app.use_settings({"app.tenant": "b"}):
+            inside = read(loan)
+        return inside, read(loan)
+
+    with app.use_settings(ROLE.values):
+        expect("inside the inner block and after it, the loan read", app.call(work), ("b", "a"))
+    expect_no_tenant(rig, app)
+
+
+@scope_promise({"": None})
+def failed_blocks_settings_reach_no_later_loan(rig, _):
+    app, key = rig.app(), rig.new_key()
+
+    def work(loan):
+        with app.use_settings({"app.tenant": "a"}):
+            rig.way.insert(loan, key, "fail")
+
+    expect_error(error_of(app.call, work), errors.DivisionByZero)
+    expect_no_tenant(rig, app)
+
+
+@scope_promise(ENDINGS, where=has_requests)
+def requests_settings_hold_to_its_end(rig, ending):
+    app, read = rig.app(), partial(read_setting, rig, setting=ROLE)
+
+    def find_tenant(loan):
+        before = read(loan)
+        app.use_for_request(ROLE.values)
+        return before, read(loan)
+
+    expect("two transactions read", app.call_in_turn(find_tenant, read, ending=ending), [("ab", "a"), "a"])
+    expect_no_tenant(rig, app)
+
+
+# What the application's own SQL has left is not dropped in silence.
+
+#: Each is the SQL that leaves it, an expression that shows it, and that expression's value.
+STATES = {
+    "SET ROLE": ("set role tenant", "current_user::text", "tenant"),
+    "set_config": ("set_config('app.tenant', 'a', false)", "current_setting('app.tenant', true)", "a"),
+    "advisory lock": (
+        "pg_advisory_lock(7)::text",
+        "(select 'held' from pg_lock_status() where locktype = 'advisory' and pid = pg_backend_pid())",
+        "held",
+    ),
+}
+
+
+def can_leave_state(cell):
+    return cell.case != "SET ROLE" or can_send(cell)
+
+
+def leave(rig, sql, loan):
+    (rig.way.send if rig.cell.case == "SET ROLE" else rig.way.ask)(loan, sql)
+
+
+def expect_state_gone(rig, app, expression, shown):
+    found = app.call(lambda loan: rig.way.ask(loan, expression))
+    assert found != shown, f"the next borrower read {found!r} too"
+
+
+@scope_promise(STATES, where=can_leave_state)
+def state_outlasts_a_commit(rig, state):
+    app, (sql, expression, shown) = rig.app(), state
+    _, found = app.call_in_turn(partial(leave, rig, sql), lambda loan: rig.way.ask(loan, expression))
+    expect("after the commit, it read", found, shown)
+    expect_state_gone(rig, app, expression, shown)
+
+
+@scope_promise(STATES, where=lambda cell: has_requests(cell) and can_leave_state(cell))
+def state_holds_in_a_stream(rig, state):
+    app, (sql, expression, shown) = rig.app(), state
+    found = app.call_and_stream(partial(leave, rig, sql), lambda loan: rig.way.ask(loan, expression))
+    expect("the stream read", found, shown)
+    expect_state_gone(rig, app, expression, shown)
+
+
+@scope_promise({"": None}, where=has_requests)
+def requests_settings_hold_in_its_stream(rig, _):
+    app, read = rig.app(), partial(read_setting, rig, setting=ROLE)
+    expect("the stream read", app.call_and_stream(lambda loan: app.use_for_request(ROLE.values), read), "a")
+    expect_no_tenant(rig, app)
+
+
+# `run()` doesn't repeat committed work.
+
+
+def run_and_fail_once(rig, function):
+    """Call `function` in another pool's `run()`, whose first try then fails. Return the error and tries."""
+    tries = []
+
+    def attempt(conn):
+        tries.append(None)
+        function()
+        if len(tries) == 1:
+            conn.execute("do $$ begin raise serialization_failure; end $$")
+
+    return error_of(rig.other_pool().run, attempt), len(tries)
+
+
+@scope_promise({"": None})
+def commit_inside_run_ends_its_retries(rig, _):
+    app, key = rig.app(), rig.new_key()
+    error, tries = run_and_fail_once(rig, lambda: app.call(lambda loan: rig.way.insert(loan, key, "none")))
+    expect("the tries and rows", (tries, rig.committed(key)), (1, 2))
+    expect_error(error, errors.SerializationFailure)
+
+
+@scope_promise({"": None}, where=lambda cell: cell.way == "execute" and not cell.autocommit)
+def read_inside_run_leaves_its_retries(rig, _):
+    app = rig.app()
+    expect("the error and tries", run_and_fail_once(rig, lambda: expect_whole(rig, app)), (None, 2))

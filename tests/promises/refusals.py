@@ -35,9 +35,15 @@ def refused(error, cause, **cells):
     return Refusal(cells, error, cause)
 
 
+LEAVE_STATE = ("nothing_reaches_the_next_borrower", "state_outlasts_a_commit", "state_holds_in_a_stream")
+
+
 def outlives_transaction(case, cause):
-    promise = "nothing_reaches_the_next_borrower"
-    return refused(ProgrammingError, cause, promise=promise, route=TRANSACTION, case=case)
+    return refused(ProgrammingError, cause, promise=LEAVE_STATE, route=TRANSACTION, case=case)
+
+
+def ends_with_query(case, cause):
+    return refused(ProgrammingError, cause, promise=LEAVE_STATE, entry="query", case=case)
 
 
 #: The first that covers a cell counts.
@@ -52,6 +58,11 @@ REFUSALS = [
     outlives_transaction("PREPARE", "PREPARE"),
     outlives_transaction("RESET ALL", "RESET"),
     outlives_transaction("setseed", "seed"),
+    ends_with_query(("SET", "SET ROLE", "set_config"), "setting would end.*use_settings"),
+    ends_with_query("advisory lock", "lock would end.*pool.connection"),
+    ends_with_query("temporary table", "table would end.*pool.connection"),
+    ends_with_query("WITH HOLD", "cursor would end.*pool.connection"),
+    ends_with_query(("LISTEN", "PREPARE"), "(LISTEN|PREPARE) would end.*pool.connection"),
     refused(ProgrammingError, "RESET", promise="settings_hold_to_the_end_of_a_string", case="after RESET"),
     refused(
         ProgrammingError, "COMMIT|ROLLBACK", promise="settings_hold_to_the_end_of_a_string", route=TRANSACTION

@@ -20,7 +20,8 @@ ROWS = [row for row in product(PROMISES, ENTRIES, ROUTES) if cells_of(*row)]
 
 def marks_for(promise, entry, route):
     """The pool's own methods show what these two routes do, so their other rows count as slow."""
-    return [pytest.mark.slow] if route in (SESSION, PGPOOL) and entry not in ("connection", "query") else []
+    is_quick = route not in (SESSION, PGPOOL) or entry in PROMISES[promise].quick_entries
+    return [] if is_quick else [pytest.mark.slow]
 
 
 @pytest.fixture(scope="session")
