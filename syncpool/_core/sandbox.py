@@ -35,7 +35,7 @@ class _Loan:
     owner: Any = None
     #: Where its present transaction began.
     savepoint: str = ""
-    has_written: bool = False
+    is_dirty: bool = False
 
 
 class Sandbox:
@@ -90,15 +90,15 @@ class Sandbox:
         try:
             return wait(*args, **kwargs)
         finally:
-            loan.has_written |= statements.is_write_pending
+            loan.is_dirty |= statements.is_write_pending
 
     def _begin(self, loan: _Loan) -> None:
-        loan.savepoint, loan.has_written = f"syncpool_{next(self._numbers)}", False
+        loan.savepoint, loan.is_dirty = f"syncpool_{next(self._numbers)}", False
         self._run(f"savepoint {loan.savepoint}")
 
     def _commit(self, loan: _Loan) -> None:
         with self._lock:
-            if loan not in self._loans or not (loan.has_written or self._has_failed()):
+            if loan not in self._loans or not (loan.is_dirty or self._has_failed()):
                 return
             try:
                 self._run(_CHECK_DEFERRED, in_time=True)
@@ -107,17 +107,17 @@ class Sandbox:
                 raise
             following.note_commit(loan.conn, self._session)
             for each in self._loans:
-                if each is loan or not (each.has_written or is_in_block(each.conn)):
+                if each is loan or not (each.is_dirty or is_in_block(each.conn)):
                     self._begin(each)
 
     def _roll_back(self, loan: _Loan) -> None:
         with self._lock:
-            if loan not in self._loans or self._conn.closed or not (loan.has_written or self._has_failed()):
+            if loan not in self._loans or self._conn.closed or not (loan.is_dirty or self._has_failed()):
                 return
             self._run(f"rollback to {loan.savepoint}")
             self._session.statements.unwound()
             self._session.statements.forget()
-            loan.has_written = False
+            loan.is_dirty = False
             for each in self._loans:  # the later savepoints have gone
                 if int(each.savepoint.rpartition("_")[2]) > int(loan.savepoint.rpartition("_")[2]):
                     self._begin(each)

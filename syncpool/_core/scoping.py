@@ -8,8 +8,6 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-import psycopg
-
 from .._psycopg import following
 from .._psycopg.lending import checkout_of
 from .._runtime.scope import Scope
@@ -30,12 +28,7 @@ def options_in(unit: Scope, options: CheckoutOptions) -> CheckoutOptions:
     """Return a checkout's options under the label of a request or job. Raises if that may not borrow."""
     if (pool := options.pool) is None:
         return options
-    if unit.losses and (what := unit.losses.get(pool.family)):
-        raise psycopg.ProgrammingError(
-            f"this request's SQL made {what}, which has been lost with its connection, so further queries "
-            "would run without it. Give settings to use_settings(), which applies them to every loan of the "
-            "request. Take a lock in the code that needs it."
-        )
+    following.refuse_after_loss(unit, pool.family)
     if unit.label is None or options.label not in (None, ORM_LABEL):
         return options
     pattern = pool.label_limits and (

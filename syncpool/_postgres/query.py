@@ -18,6 +18,6 @@ def run_query(conn: PooledConnection, query: Any, params: Params | None, options
     """Run a statement and return its rows. The caller then ends the loan, and commits unless this raises."""
     session = lent_session(conn)
     if options.reset_session and not session.is_sandbox:
-        session.statements.end_with_next()
+        session.statements.end_with(query)
     # A deadline's cancel could hit a reset that is sent along, which would cost the connection.
     return run_statement(conn, query, params, resets_inline(session, options) and not current_limit())

@@ -243,7 +243,7 @@ class Session(DriverSession):
 
     def change_settings(self, wanted: dict[str, str]) -> Sequence[bytes]:
         statements, status = self.statements, self.pgconn.transaction_status
-        is_idle = status == protocol.IDLE and not self.pgconn.pipeline_status
+        is_idle = status == protocol.IDLE and (not self.pgconn.pipeline_status or bool(self.unsent_settings))
         if wanted == self.settings and not (
             statements.is_provisional and (is_idle or statements.has_unwound)
         ):
@@ -262,17 +262,24 @@ class Session(DriverSession):
                     f"use_settings() can't change {name} for a transaction that has begun, so this statement "
                     "was not sent. Commit first, or apply it before the transaction's first statement."
                 )
+        own = statements.traces.own_names if statements.traces and not self.is_sandbox else set()
+        for name in own & changed & wanted.keys():
+            raise psycopg.ProgrammingError(
+                f"this loan's own SQL has set {name}, and use_settings() could not put that value back, so "
+                "this statement was not sent. Make both settings with use_settings()."
+            )
         # Each name is set again, since a rollback may have taken any of them back to an earlier value.
         names = [*normalized(dict.fromkeys(self.loan_names, "")) | wanted]
         names.sort(key=lambda name: name in IDENTITY and 1 + IDENTITY.index(name))
-        values = {name: wanted.get(name, base.get(name)) for name in names}
+        kept = set() if statements.is_provisional and statements.has_unwound else own - changed
+        values = {name: wanted.get(name, base.get(name)) for name in names if name not in kept}
         if self.is_shared:
             both = {**self._pool_settings, **wanted}
             self.begin_with(LocalSettings(both, self.pgconn) if both else None)
         elif is_idle:
-            self.apply_with((*_steps_for(values), b"begin", b"commit"))
-            self.sends_first = not _READ_BY_CLIENT.isdisjoint(names)
-        self.is_following = True
+            steps = (*_steps_for(values), b"begin", b"commit") if values else ()
+            self.apply_with(steps, is_urgent=not _READ_BY_CLIENT.isdisjoint(values))
+        self.follow_scope()
         self._note_settings(wanted, tuple(names), is_provisional=not is_idle)
         return (
             () if is_idle else [set_sql(name, value, local=self.is_shared) for name, value in values.items()]
@@ -281,13 +288,16 @@ class Session(DriverSession):
     def _note_settings(
         self, settings: Mapping[str, str], names: tuple[str, ...], is_provisional: bool = False
     ) -> None:
-        self.settings, self.loan_names = settings, names
+        self.loan_names = names
+        self.run_under(settings)
         self.mark_used()
         self.writes.loan_set_read_only("default_transaction_read_only" in map(str.lower, settings))
         self.statements.enter_scope(settings, is_provisional=is_provisional)
 
-    def become_sandbox(self) -> None:
-        self.is_sandbox = self.is_following = True
+    def set_again(self, names: set[str]) -> None:
+        """Have the next statement find these settings as the pool and the scope have them."""
+        self.follow_scope()
+        self._note_settings(self.settings, (*self.loan_names, *names), is_provisional=True)
 
     def pin_taken(self) -> None:
         self.mark_used()
@@ -302,11 +312,12 @@ class Session(DriverSession):
             self.mark_clean()
         self.activity.loan_ended()
         self.statements.loan_ended()
-        self.is_pinned = self.is_following = self.is_sandbox = False
-        if self.loan_names:
+        self.is_pinned = False
+        if self.loan_names or self.is_following:
             self.writes.loan_set_read_only(False)
             self.begin_with(self._pool_local)
-            self.loan_names, self.settings = (), {}
+            self.loan_names = ()
+            self.leave_scope()
             self.apply_with(())
 
     def is_silent(self) -> bool:

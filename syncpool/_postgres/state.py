@@ -8,13 +8,16 @@ import psycopg
 
 from .._psycopg import outcome, protocol
 from .._psycopg.lending import is_in_use, live_session
+from .._psycopg.session import DriverSession
 from .._psycopg.traces import Traces
 from .._runtime.clock import Clock
 from .._runtime.scope import Scope, normalized
 from .._sql.settings import IDENTITY
+from ..errors import ConnectionRejected
 from .baseline import leftovers, read_baseline
 from .custom_settings import custom_names
 from .release import MIN_CLEANUP_TIME
+from .session import lent_session
 
 #: State that the server can't be asked about.
 _UNLISTED = {"prepare", "seed", "dblink"}
@@ -29,7 +32,7 @@ def traces_of(conn: object) -> Traces:
 def forget_traces(conn: object) -> None:
     """Stop counting what the loan has done so far, which is done again for each loan."""
     if session := live_session(conn):
-        session.statements.traces = None
+        session.statements.drop_traces()
 
 
 def held(conn: Any) -> list[str]:
@@ -54,34 +57,67 @@ def has_written(conn: Any) -> bool:
         return True
 
 
-def hand_over(conn: Any, scope: Scope) -> None:
-    """Give the rest of a request the settings that a loan's own SQL has made, or else no more loans."""
+def hand_over(conn: Any, scope: Scope, *, keeps_session: bool = False) -> bool:
+    """Give the rest of a request the settings that a loan's own SQL has made, or else no more statements.
+
+    Return whether that is known to be all of them. With `keeps_session`, only the transaction is to end.
+    """
     traces, session = traces_of(conn), live_session(conn)
     names = traces.session_names | traces.local_names
     if session is None or session.is_sandbox or not (names or traces.calls):
-        return
+        return True
+    if (
+        session.is_shared and session.pgconn.transaction_status == protocol.IDLE
+    ):  # nothing of the loan is left
+        return True
     try:
-        if not is_in_use(conn) and session.pgconn.transaction_status in (protocol.IDLE, protocol.INTRANS):
-            maybe = custom_names(session.pgconn, traces.calls, MIN_CLEANUP_TIME, must_find_all=False)
-            found = normalized(
-                read_baseline(session.pgconn, {*names, *maybe} - {""}, Clock.now() + MIN_CLEANUP_TIME)
-            )
-            given = normalized({**session.statements.pool_settings, **session.settings})
-            made = {
-                name: value for name, value in found.items() if name in names or value != given.get(name, "")
-            }
-            if session.is_shared:  # a pooler sets some of its own, for the client's login
-                made = {name: value for name, value in made.items() if name in names or _is_scoping(name)}
-            scope.use_in_unit(session.family, made)
-            return
+        found, is_all = _read_settings(conn, session, traces)
     except psycopg.Error:
-        pass
-    if lost := sorted(name for name in names if _is_scoping(name)):
-        refuse_more(conn, scope, f"the setting {lost[0] or 'that it made'}")
+        if lost := sorted(filter(_is_scoping, traces.local_names if keeps_session else names)):
+            refuse_more(conn, scope, f"the setting {lost[0] or 'that it made'}")
+        return False
+    given = normalized({**session.statements.pool_settings, **session.settings})
+    # The server has yet to hear of these, or a rollback has taken them back.
+    stale = {name for name, value in scope.settings_for(session.family).items() if given.get(name) != value}
+    if session.unsent_settings or (session.statements.is_provisional and session.statements.has_unwound):
+        stale |= {*lent_session(conn).loan_names} - names
+    made = {
+        name: value
+        for name, value in found.items()
+        # A pooler makes some settings of its own, for the client's login.
+        if name in names or (value != given.get(name, "") and (_is_scoping(name) or not session.is_shared))
+    }
+    scope.use(session.family, {name: value for name, value in made.items() if name not in stale})
+    traces.settings_left()
+    return is_all and "" not in names
+
+
+def undo_settings(conn: Any) -> None:
+    """Take back, from the loan's next statement, the settings that its own SQL is known to have made."""
+    traces, session = traces_of(conn), lent_session(conn)
+    names = traces.session_names - {""}
+    if traces.calls:
+        names |= {name for name in _read_settings(conn, session, traces)[0] if "." in name}
+    traces.settings_left()
+    if names:
+        session.set_again(names)
+
+
+def _read_settings(conn: Any, session: DriverSession, traces: Traces) -> tuple[dict[str, str], bool]:
+    """Return the settings that have been made on a session, and whether no name can be hidden."""
+    pgconn, is_all = session.pgconn, True
+    if is_in_use(conn) or pgconn.transaction_status not in (protocol.IDLE, protocol.INTRANS):
+        raise psycopg.OperationalError("the session can't be asked for its settings")
+    try:
+        maybe = custom_names(pgconn, traces.calls, MIN_CLEANUP_TIME, must_find_all=True)
+    except ConnectionRejected:
+        maybe, is_all = custom_names(pgconn, traces.calls, MIN_CLEANUP_TIME, must_find_all=False), False
+    names = (traces.session_names | traces.local_names | maybe) - {""}
+    return normalized(read_baseline(pgconn, names, Clock.now() + MIN_CLEANUP_TIME)), is_all
 
 
 def refuse_more(conn: Any, scope: Scope, what: str) -> None:
-    """Have the request's further checkouts raise, since they would lack `what`."""
+    """Have the request's further statements raise, since they would lack `what`."""
     if session := live_session(conn):
         scope.unit.losses[session.family] = what
 

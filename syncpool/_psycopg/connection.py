@@ -379,8 +379,11 @@ class PooledConnection(psycopg.Connection[Any]):
             session.statements.unwound()
         elif command.startswith(b"BEGIN"):
             yield from transactions.follow_scope(self, session)
-        elif command.startswith(b"CLOSE") and session.statements.traces:
-            session.statements.traces.cursor_closed()
+        elif command.startswith((b"FETCH", b"MOVE")):
+            if steps := following.go_back_for_cursor(session, command.partition(b" FROM ")[2]):
+                yield from transactions.send(self, session, steps)
+        elif command.startswith(b"CLOSE"):
+            session.statements.cursor_closed(command.removeprefix(b"CLOSE "))
         if command == b"ROLLBACK":
             session.statements.transaction_ended()
             return (yield from transactions.end_transaction(self, session, command))

@@ -43,7 +43,7 @@ def _subclass(base: Any) -> Any:
     def _convert_query(cursor: Any, query: Any, params: Any = None) -> Any:
         converted = base._convert_query(cursor, query, params)
         if isinstance(statements := cursor._conn._prepared, Statements):
-            statements.admit(converted)
+            statements.admit(converted, query)
         session = getattr(cursor._conn, "_session", None)
         if session is not None and session.local and session.local.changes_dates:
             # A loader reads the format when it is made, and the rows may be loaded after the commit.
@@ -126,6 +126,7 @@ def _execute_gen(
         if pgconn.transaction_status != IDLE:  # in one message, so that a pooler keeps it on this server
             begin = begin or conn._last_begin[0]
             yield from transactions.send(conn, session, (b"ROLLBACK", *session.opening(begin)))
+            yield from transactions.follow_scope(conn, session)
         yield from transactions.start_statement(conn, session, effects)
         yield from cursor._maybe_prepare_gen(converted, prepare=False, binary=binary)
     if pipeline:

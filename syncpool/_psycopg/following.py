@@ -26,6 +26,8 @@ def catch_up(conn: Any, session: DriverSession) -> Sequence[bytes]:
     scope, origin = current_scope(), conn._scope
     if (scope is None and origin is None and not session.is_following) or conn._pool is None:
         return ()
+    if scope is not None and scope.unit.losses:
+        refuse_after_loss(scope.unit, session.family)
     wanted = {} if scope is None else scope.settings_for(session.family)
     # A connection that is handed to another thread keeps its tenant, but takes none into another request.
     if origin not in (None, scope) and not (
@@ -39,6 +41,23 @@ def catch_up(conn: Any, session: DriverSession) -> Sequence[bytes]:
         later = {name: value for name, value in wanted.items() if conn._first_settings.get(name) != value}
         wanted = {**wanted, **normalized(own), **later}
     return session.change_settings(wanted)
+
+
+def go_back_for_cursor(session: DriverSession, name: bytes) -> Sequence[bytes]:
+    """Bring a loan under the settings of a server-side cursor, whose rows are made as they are fetched."""
+    settings = session.statements.cursor_settings.get(name)
+    return (
+        () if settings is None or not session.is_following else session.change_settings(normalized(settings))
+    )
+
+
+def refuse_after_loss(unit: Scope, family: object) -> None:
+    if what := unit.losses.get(family):
+        raise psycopg.ProgrammingError(
+            f"this request's SQL made {what}, which has been lost with its transaction or its connection, so "
+            "further queries would run without it. Give settings to use_settings(), which applies them to "
+            "every loan of the request. Take a lock in the code that needs it."
+        )
 
 
 def note_commit(conn: Any, session: DriverSession) -> None:

@@ -237,11 +237,25 @@ class DriverSession(ABC):
         self.statements.notice_new_dates()
         return self.statements.has_own_plans or bool(self.local and self.local.changes_dates)
 
-    def apply_with(self, loan_settings: tuple[bytes, ...], *, are_sent: bool = False) -> None:
+    def apply_with(
+        self, loan_settings: tuple[bytes, ...], *, are_sent: bool = False, is_urgent: bool = False
+    ) -> None:
         """Take the statements that apply the loan's `settings`, to be sent ahead of the borrower's first."""
         self.loan_settings = loan_settings
         self.unsent_settings = () if are_sent else loan_settings
-        self.sends_first = False
+        self.sends_first = is_urgent
+
+    def run_under(self, settings: Mapping[str, str]) -> None:
+        self.settings = settings
+
+    def follow_scope(self) -> None:
+        self.is_following = True
+
+    def become_sandbox(self) -> None:
+        self.is_sandbox = self.is_following = True
+
+    def leave_scope(self) -> None:
+        self.settings, self.is_following, self.is_sandbox = {}, False, False
 
     def settings_answered(self, results: list[PGresult]) -> None:
         """Take in the results of a pipeline that began with `unsent_settings`."""

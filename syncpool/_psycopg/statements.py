@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -28,6 +29,8 @@ UNSETTLED = object()
 _AMBIGUOUS_ENCODINGS = (b"SJIS", b"SHIFT_JIS_2004", b"BIG5", b"GBK", b"GB18030", b"UHC", b"JOHAB")
 #: A value that its type can't read, or can't hold.
 _BAD_VALUE = ("22P02", "22003", "22007")
+_CURSOR_NAME = re.compile(rb'DECLARE ((?:"[^"]*")+)').match
+_NO_CURSORS: Mapping[bytes, Mapping[str, str]] = {}
 _NAMES = {
     "setting": "the setting",
     "lock": "the advisory lock",
@@ -89,8 +92,10 @@ class Statements(PrepareManager):
         #: What the loan may have left that the usual reset doesn't clear.
         self.leftovers: frozenset[str] = frozenset()
         self.traces: Traces | None = None
-        #: The loan ends with its one statement, and the reset follows.
-        self.is_last_statement = False
+        #: The settings under which each open server-side cursor was declared, by its quoted name.
+        self.cursor_settings: Mapping[bytes, Mapping[str, str]] = _NO_CURSORS
+        #: The statement of `query()`, as it was given, if the reset follows it.
+        self._final: object = None
         #: Its settings were changed inside a transaction, and since then something may have been rolled back.
         self.is_provisional = self.has_unwound = False
         for name, value in () if original is None else vars(original).items():
@@ -129,7 +134,7 @@ class Statements(PrepareManager):
             return None
         return PrepareManager.maybe_add_to_cache(self, query, prep, name)  # type: ignore[arg-type]
 
-    def admit(self, query: Query) -> None:
+    def admit(self, query: Query, given: object = None) -> None:
         """Read a statement that is about to be sent, and note what it may do. Raise if it must not be."""
         sql, status = query.query, self.pgconn.parameter_status
         has_escapes = b"\\" in sql and status(b"standard_conforming_strings") == b"off"
@@ -143,13 +148,15 @@ class Statements(PrepareManager):
             self.notice_new_dates()
         if effects.touches_session or effects.controls:
             changes = [change.bind(query.params) for change in effects.changes]
-            if self.is_last_statement:
+            if given is not None and self._is_final(given):
                 _refuse_if_pointless(text, effects, changes)
             self._follow(effects, changes)
             if effects.ends and self.traces:
                 self.traces.transaction_ended()
             if effects.touches_session:
                 self.take_traces().note(sql, effects, changes)
+        if effects.command == "declare" and (declared := _CURSOR_NAME(sql)):
+            self.cursor_settings = {**self.cursor_settings, declared[1]: self._loan_settings}
         self.last, self._was_last_prepared, self._had_written = effects, False, self.has_written
         if effects.writes:
             self.has_written = self.is_write_pending = True
@@ -161,12 +168,27 @@ class Statements(PrepareManager):
         self.traces = self.traces or Traces()
         return self.traces
 
-    def end_with_next(self) -> None:
-        self.is_last_statement = True
+    def cursor_closed(self, name: bytes) -> None:
+        self.cursor_settings = {other: each for other, each in self.cursor_settings.items() if other != name}
+        if self.traces:
+            self.traces.cursor_closed()
+
+    def drop_traces(self) -> None:
+        self.traces = None
+
+    def end_with(self, query: object) -> None:
+        self._final = query
+
+    def _is_final(self, given: object) -> bool:
+        """Return whether this is the statement of `query()`, to which a tracer may have added a comment."""
+        final = self._final
+        return given is final or (isinstance(given, str) and isinstance(final, str) and final in given)
 
     def unwound(self) -> None:
         """Note that a transaction or a savepoint may have been rolled back."""
         self.has_unwound = True
+        if self.traces:
+            self.traces.unwound()
 
     def write_began(self) -> None:
         """Note that a write is waiting for its commit."""
@@ -183,6 +205,8 @@ class Statements(PrepareManager):
                 "and go on. It was not sent. Send its statements one by one."
             )
         self.has_unwound |= effects.controls
+        if effects.unwinds:
+            self.unwound()
         self.undone.update(self._undone_by(changes))
         if effects.unwinds and effects.ends:
             self.transaction_ended()
@@ -284,7 +308,8 @@ class Statements(PrepareManager):
 
     def loan_ended(self) -> None:
         self.has_written = self.is_write_pending = self.is_notify_pending = self.is_procedure_pending = False
-        self.traces, self.is_last_statement, self.is_provisional = None, False, False
+        self.traces, self._final, self.is_provisional = None, None, False
+        self.cursor_settings = _NO_CURSORS
         if (
             self.next_scope is not None
             or self._loan_settings
@@ -317,7 +342,8 @@ class Statements(PrepareManager):
         A parameter keeps the type that it was prepared with. After a migration that type may be gone, which
         is an error of class XX, or fit its column no more (42), or not take the new values (22).
         """
-        state, self.has_unwound = error.sqlstate or "", True
+        self.unwound()
+        state = error.sqlstate or ""
         is_misfit = self._was_last_prepared and state.startswith(("42", "XX")) and state != "42501"
         if is_misfit or state in ("0A000", "26000") or (self._was_last_prepared and state in _BAD_VALUE):
             self.forget()

@@ -18,6 +18,8 @@ class Traces:
         #: The names that are set for the session, and for the open transaction. "" is one that isn't known.
         self.session_names: set[str] = set()
         self.local_names: set[str] = set()
+        #: Those of `session_names` that the open transaction has reset.
+        self._resets: set[str] = set()
         #: What else the SQL itself shows, as the reader names it.
         self.leftovers: set[str] = set()
         #: An advisory lock has been taken since the last unlock.
@@ -29,6 +31,10 @@ class Traces:
     def is_certain(self) -> bool:
         """Whether the SQL itself shows state that outlives a transaction."""
         return bool(self.session_names or self.leftovers)
+
+    @property
+    def own_names(self) -> set[str]:
+        return (self.session_names - self._resets) | self.local_names
 
     @property
     def is_empty(self) -> bool:
@@ -45,12 +51,23 @@ class Traces:
             self.calls.append(sql)
         for name, is_local, is_reset, _ in changes:
             if is_reset and not is_local:
-                self.session_names -= self.session_names - {"role"} if name == "all" else {name}
+                self._resets |= self.session_names - {"role"} if name == "all" else {name}
             elif name not in PER_TRANSACTION:
                 (self.local_names if is_local else self.session_names).add(name)
+                self._resets.discard(name)
 
     def cursor_closed(self) -> None:
         self.leftovers.discard("cursor")
 
+    def unwound(self) -> None:
+        self._resets.clear()
+
     def transaction_ended(self) -> None:
+        self.session_names -= self._resets
+        self.local_names.clear()
+        self._resets.clear()
+
+    def settings_left(self) -> None:
+        """Note that the settings so far are no longer the loan's own."""
+        self.session_names.clear()
         self.local_names.clear()

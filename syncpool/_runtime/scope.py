@@ -7,16 +7,28 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from .. import _options as checked
 from .clock import Clock
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+_numbers = itertools.count()
+
+
+class Layer(NamedTuple):
+    """The settings of one call of `use_settings`. Of two that have the same name, the later prevails."""
+
+    number: int
+    family: object
+    settings: dict[str, str]
 
 
 class Write:
@@ -44,11 +56,13 @@ class Scope:
     #: The response is a stream that has yet to begin, so the framework's clean-up is not the end.
     awaits_stream = False
 
+    #: Responses that a block's function has returned, each with the scope in which it is to stream.
+    streams: tuple[tuple[object, Scope], ...] = ()
+
     def __init__(self, outer: Scope | None, *, is_unit: bool = False) -> None:
         self.outer = outer
         self._unit: Scope | None = None if is_unit or outer is None else outer.unit
-        #: By family. A family's dict is replaced and never changed, since other threads may be reading it.
-        self.settings: dict[object, dict[str, str]] = {}
+        self.layers: list[Layer] = []
         self.writes: dict[object, Write] = {}
         #: By family: why no more loans may be made, since one has lost what the application counts on.
         self.losses: dict[object, str] = {}
@@ -76,18 +90,26 @@ class Scope:
 
     def settings_for(self, family: object, *, only_open: bool = False) -> dict[str, str]:
         """Return the settings in force. With `only_open`, those of a scope that has ended don't count."""
-        outer = {} if self.outer is None else self.outer.settings_for(family, only_open=only_open)
-        own = None if only_open and self.is_over else self.settings.get(family)
-        return {**outer, **own} if own and outer else own or outer
+        layers = [
+            layer
+            for scope in self.chain()
+            if not (only_open and scope.is_over)
+            for layer in scope.layers.copy()  # other threads may be adding to them
+            if layer.family == family
+        ]
+        if len(layers) == 1:
+            return layers[0].settings
+        return {name: value for layer in sorted(layers) for name, value in layer.settings.items()}
 
-    def use_in_unit(self, family: object, settings: Mapping[str, str]) -> None:
-        """Apply settings for the rest of the request or job, whatever blocks are open."""
-        for scope in self.chain():
-            own = scope.settings.get(family, {})
-            if scope is self.unit:
-                scope.settings[family] = {**own, **settings}
-                return
-            scope.settings[family] = {name: value for name, value in own.items() if name not in settings}
+    def use(self, family: object, settings: dict[str, str]) -> Layer:
+        """Apply settings until this scope ends, in place of any that are in force under their names."""
+        self.layers.append(layer := Layer(next(_numbers), family, settings))
+        return layer
+
+    def scope_of_stream(self, *parts: object) -> Scope | None:
+        """Return the block in whose function a response, or its body, was made."""
+        found = [scope for result, scope in self.streams for part in parts if result is part]
+        return found[0] if found else None
 
     def note_commit(self, family: object, conn: object) -> None:
         """Record that a write has been committed, or may have been."""
@@ -109,12 +131,12 @@ class Scope:
         if variable.get() is self:
             variable.set(self.previous)
         else:  # a generator's block has ended inside a later one, which still leads to it
-            self.settings = {}
+            self.layers = []
         self.finish()
 
     def finish(self) -> None:
         """End the scope. A thread that has a copy of its context keeps its settings."""
-        self.is_over = True
+        self.is_over, self.streams = True, ()
         while self.finishers:
             self.finishers.pop()()
 
@@ -155,7 +177,7 @@ class SettingsBlock:
     def __enter__(self) -> None:
         self._claim()
         scope = Scope(current_scope())
-        scope.settings[self._family] = self._settings
+        scope.use(self._family, self._settings)
         scope.open(self)
 
     def __exit__(self, *exc_info: object) -> None:
@@ -168,14 +190,27 @@ class SettingsBlock:
     def __call__(self, function: _Function) -> _Function:
         """Return a function that runs `function` inside this block."""
         self._claim()
-        return around_calls(self, function, "use_settings")
+        return around_calls(self, function, "use_settings", _note_stream)
 
     def _claim(self) -> None:
         self.is_used = True
 
 
-def around_calls(block: Any, function: _Function, name: str) -> _Function:
-    """Return a function that runs `function` inside a context manager, which errors call `name`."""
+def _note_stream(result: object) -> object:
+    """Note a result that may be a view's streamed response, which has to keep the block's settings."""
+    response = result[0] if type(result) is tuple and result else result
+    is_stream = inspect.isgenerator(response) or any(
+        hasattr(type(response), name) for name in ("streaming", "is_streamed")
+    )
+    if is_stream and (scope := variable.get()) and scope.unit.is_request:
+        scope.unit.streams += ((response, scope),)
+    return result
+
+
+def around_calls(
+    block: Any, function: _Function, name: str, then: Callable[[Any], Any] = lambda result: result
+) -> _Function:
+    """Return a function that runs `function`, and `then`, inside a block that errors call `name`."""
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(
             f"{name}() can't decorate a generator, whose body runs after the call has returned: "
@@ -186,11 +221,11 @@ def around_calls(block: Any, function: _Function, name: str) -> _Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with block:
-            return function(*args, **kwargs)
+            return then(function(*args, **kwargs))
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
         with block:
-            return await function(*args, **kwargs)
+            return then(await function(*args, **kwargs))
 
     wrapper = call_async if inspect.iscoroutinefunction(function) else call
     return cast(_Function, functools.wraps(function)(wrapper))

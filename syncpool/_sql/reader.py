@@ -33,7 +33,11 @@ _HARMLESS = frozenset(
     floor ceil random now clock_timestamp date date_trunc date_part timezone to_char generate_series unnest
     json_agg jsonb_agg json_build_object jsonb_build_object row_to_json to_json to_jsonb to_tsvector
     to_tsquery to_regclass to_regtype current_setting current_schema current_database version pg_sleep
-    pg_backend_pid pg_is_in_recovery inet_server_port currval lastval set_config""".split()  # noqa: SIM905
+    pg_backend_pid pg_is_in_recovery inet_server_port currval lastval set_config statement_timestamp
+    transaction_timestamp stddev stddev_pop stddev_samp variance var_pop var_samp dense_rank lag lead ntile
+    first_value last_value age power sqrt mod ceiling sign strpos lpad rpad ltrim rtrim btrim reverse initcap
+    char_length split_part regexp_replace array_length cardinality jsonb_array_length jsonb_typeof ts_rank
+    plainto_tsquery websearch_to_tsquery gen_random_uuid make_interval to_timestamp""".split()  # noqa: SIM905
 )
 _WITHOUT_SNAPSHOT = frozenset(
     {"set", "reset", "show", "lock", "listen", "unlisten", "notify", "fetch", "move"}

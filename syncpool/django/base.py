@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -21,7 +23,7 @@ from .._psycopg import following
 from .._psycopg.lending import pool_of
 from .._routing.router import token_for
 from .._runtime.fork import ProcessMark, process_mark
-from .._runtime.scope import Scope, SettingsBlock, Write
+from .._runtime.scope import Scope, SettingsBlock, Write, checked_settings
 from . import blocks, callers, checks, config, pools, replicas, requests, threads
 from .creation import DatabaseCreation
 from .schema import DatabaseSchemaEditor
@@ -68,8 +70,8 @@ class DatabaseWrapper(base.DatabaseWrapper):
     #: On a replica alias: its primary, and the last write when `connection` was borrowed.
     _replica_of: str | None = None
     _borrowed_after: Write | None = None
-    #: What `use_settings` has last returned outside a request.
-    _block: SettingsBlock | None = None
+    #: `use_settings` has been called outside a request, and its result thrown away.
+    _lacks_block = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Refuse an order of bases in which this class's schema editor hides another engine's."""
@@ -117,13 +119,14 @@ class DatabaseWrapper(base.DatabaseWrapper):
         """
         if not self._is_pooled():
             raise config.refusal(self, "use_settings() needs the pool, and OPTIONS['pool'] is False")
-        block = blocks.Settings(self._family, settings)
+        primary = self._primary()
         # A tenant's role may take the place of `assume_role`.
-        zone = {name: value for name, value in settings.items() if name.lower() != "role"}
-        block.is_used = True
-        config.check_django_settings(self._primary(), "use_settings()", zone)
-        if not block.apply_to_request():
-            block.is_used, self._primary()._block = False, block
+        others = {name: value for name, value in checked_settings(settings).items() if name != "role"}
+        config.check_django_settings(primary, "use_settings()", others)
+        block = blocks.Settings(self._family, settings, partial(setattr, primary, "_lacks_block", True))
+        # A module may be imported in some request, and what it makes is not that request's.
+        if (request := requests.current_request()) and sys._getframe(1).f_code.co_name != "<module>":
+            block.apply_to(request)
         return block
 
     @property
@@ -269,13 +272,12 @@ class DatabaseWrapper(base.DatabaseWrapper):
 
     def _check_block(self) -> None:
         primary = self._primary()
-        if (block := primary._block) is not None:
-            primary._block, was_used, block.is_used = None, block.is_used, True
-            if not was_used:
-                raise RuntimeError(
-                    "outside a request, use_settings() needs a `with` statement to say where its settings "
-                    "end. This query was not run, since it would have lacked them."
-                )
+        if primary._lacks_block:
+            primary._lacks_block = False
+            raise RuntimeError(
+                "outside a request, use_settings() needs a `with` statement to say where its settings end. "
+                "This query was not run, since it would have lacked them."
+            )
 
     def _set_autocommit(self, autocommit: bool) -> None:
         if not (autocommit and self.connection.autocommit):  # Django asks for it at each checkout
@@ -308,7 +310,9 @@ class DatabaseWrapper(base.DatabaseWrapper):
             return False
         had_lock = state.traces_of(self.connection).has_lock
         try:
-            return bool(state.held(self.connection))
+            if holds := bool(state.held(self.connection)):
+                state.undo_settings(self.connection)  # a job's tenant ends with it
+            return holds
         except psycopg.Error as error:
             self.close()
             if had_lock:

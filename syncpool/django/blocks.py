@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from .._runtime.scope import Scope, SettingsBlock, current_scope
-from .requests import current_request
+from collections.abc import Callable
+
+from .._runtime.scope import Layer, Scope, SettingsBlock
 
 
 class Settings(SettingsBlock):
     """Holds for the rest of the request, unless it is then used as a block or a decorator."""
 
-    def __init__(self, family: object, settings: object) -> None:
-        super().__init__(family, settings)
-        #: What each scope had before, until it is known that this is no block.
-        self._before: list[tuple[Scope, dict[str, str]]] = []
+    _applied: tuple[Scope, Layer] | None = None
 
-    def apply_to_request(self) -> bool:
-        """Apply the settings for the rest of the request. Return False outside one."""
-        if (scope := current_scope()) is None or (request := current_request()) is None:
-            return False
-        scopes = [each for each in scope.chain() if each.unit is request]
-        self._before = [(each, each.settings.get(self._family, {})) for each in scopes]
-        scope.use_in_unit(self._family, self._settings)
-        self.is_used = True
-        return True
+    def __init__(self, family: object, settings: object, if_dropped: Callable[[], object]) -> None:
+        super().__init__(family, settings)
+        self._if_dropped = if_dropped
+
+    def __del__(self) -> None:
+        if not (self.is_used or self._applied):
+            self._if_dropped()
+
+    def apply_to(self, request: Scope) -> None:
+        self._applied = request, request.use(self._family, self._settings)
 
     def _claim(self) -> None:
         super()._claim()
-        while self._before:
-            scope, settings = self._before.pop()
-            scope.settings[self._family] = settings
+        applied, self._applied = self._applied, None
+        if applied:
+            applied[0].layers.remove(applied[1])

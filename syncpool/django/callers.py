@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Collection
 from functools import wraps
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 from django.core.management.base import BaseCommand
 from django.http import HttpRequest
@@ -37,9 +37,11 @@ def is_celery_cleanup() -> bool:
 def request_in_progress() -> HttpRequest | None:
     """Return the request that this thread is serving."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if isinstance(found := frame.f_locals.get("request"), HttpRequest):
-            return found
-    return None
+        for value in frame.f_locals.values() if frame.f_code.co_name != "<module>" else ():
+            if issubclass(type(value), HttpRequest):  # isinstance() would evaluate a lazy object
+                return cast(HttpRequest, value)
+    # An async view's request is on another thread's stack.
+    return HttpRequest() if _is_inside("asgiref.sync", ("thread_handler",)) else None
 
 
 def _is_inside(module: str, functions: Collection[str]) -> bool:

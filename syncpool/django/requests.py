@@ -1,7 +1,7 @@
 """Opens a scope for each request, with its label, its deadline and its cookies.
 
 Django's signals can't do this. Under ASGI their receivers run in another context than the view, and they are
-given neither the request nor the response. So this wraps three methods of Django's request handler.
+given neither the request nor the response. So this wraps some steps of Django's request handler.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ from functools import wraps
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from asgiref.sync import sync_to_async
+from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.core.handlers import exception
 from django.core.handlers.base import BaseHandler
 from django.core.signals import got_request_exception
 from django.db import connections
@@ -23,6 +24,8 @@ from django.urls import ResolverMatch, get_urlconf
 
 from .. import deadline
 from .._core.scoping import relabel
+from .._postgres import state
+from .._psycopg.lending import pool_of
 from .._runtime.deadlines import Limit, current_limit
 from .._runtime.scope import Scope, current_scope
 from .._web.deadlines import deadline_of_view, parse_deadline, replace_deadlines
@@ -36,6 +39,8 @@ class _Deadlines(NamedTuple):
     default: deadline | None
 
 
+#: Stands for whatever response the view gives.
+_VIEW = object()
 #: Threads that race to install agree on one wrapper for each method here, since no lock survives a fork.
 _wrappers: dict[str, Callable[..., Any]] = {}
 
@@ -63,12 +68,12 @@ def seconds_for(alias: str, entry: Mapping[str, Any]) -> float | None:
 
 def install() -> None:
     """Wrap Django's request handler, and open the scope of a request that has begun without that."""
-    steps = {"resolve_request": _resolving, "get_response": _responding, "get_response_async": _awaiting}
-    for name in steps.keys() - _wrappers.keys():
-        step = getattr(BaseHandler, name)
-        wrapper = wraps(step)(steps[name](step))
+    for name in _STEPS.keys() - _wrappers.keys():
+        owner = exception if name == "response_for_exception" else BaseHandler
+        step = getattr(owner, name)
+        wrapper = wraps(step)(_STEPS[name](step))
         if _wrappers.setdefault(name, wrapper) is wrapper:
-            setattr(BaseHandler, name, wrapper)
+            setattr(owner, name, wrapper)
             got_request_exception.connect(_renew_for_error_page)
     # In a project with no models, Django loads the engine at the first query.
     if get_urlconf() is not None and current_request() is None and (request := callers.request_in_progress()):
@@ -126,7 +131,10 @@ def _following(scope: Scope, response: Any) -> Any:
     """Have a response that streams do so in the request's scope."""
     if not response.streaming or getattr(response, "file_to_stream", None) is not None:
         return response
-    stream, close = Stream(scope), response.close
+    stream, close = (
+        Stream(scope.scope_of_stream(response) or scope.scope_of_stream(_VIEW) or scope),
+        response.close,
+    )
 
     def close_in_scope() -> None:
         try:
@@ -178,6 +186,7 @@ def _resolving(resolve_request: Callable[..., Any]) -> Callable[..., Any]:
 
 def _resolved(request: HttpRequest, match: ResolverMatch) -> None:
     if (scope := current_request()) and isinstance(limits := scope.opener, _Deadlines):
+        scope.streams += ((_VIEW, current_scope() or scope),)  # a middleware may have a block open
         relabel(scope, as_label(f"{request.method} /{match.route.removeprefix('^')}") or "")
         if limits.default and (own := deadline_of_view(match.func, request.method or "")):
             replace_deadlines(limits.outer, own)
@@ -187,3 +196,51 @@ def _renew_for_error_page(**kwargs: object) -> None:
     """Give the page for a 500 a deadline of its own, since the request's may be what has failed."""
     if (scope := current_request()) and isinstance(limits := scope.opener, _Deadlines) and limits.default:
         replace_deadlines(limits.outer, limits.default)
+
+
+def _making_atomic(make_view_atomic: Callable[..., Any]) -> Callable[..., Any]:
+    """Have what a view sets for the transaction of ``ATOMIC_REQUESTS`` reach its stream or its error page."""
+
+    def make(handler: BaseHandler, view: Any) -> Any:
+        aliases = [alias for alias, entry in connections.settings.items() if entry["ATOMIC_REQUESTS"]]
+        if not aliases or iscoroutinefunction(view):
+            return make_view_atomic(handler, view)
+
+        @wraps(view)
+        def handing_over(*args: Any, **kwargs: Any) -> Any:
+            goes_on = True
+            try:
+                response = view(*args, **kwargs)
+                goes_on = getattr(response, "streaming", False)
+                return response
+            finally:
+                if goes_on and (request := current_request()):
+                    for alias in aliases:
+                        state.hand_over(connections[alias].connection, request, keeps_session=True)
+
+        return make_view_atomic(handler, handing_over)
+
+    return make
+
+
+def _returning_loans(response_for_exception: Callable[..., Any]) -> Callable[..., Any]:
+    """Return an error page's connections. Under ASGI its thread never hears of the request's end."""
+
+    def respond(*args: Any) -> Any:
+        try:
+            return response_for_exception(*args)
+        finally:
+            for wrapper in () if threads.is_in_request() else connections.all(initialized_only=True):
+                if pool_of(wrapper.connection) and not wrapper.in_atomic_block:
+                    wrapper.close()
+
+    return respond
+
+
+_STEPS = {
+    "get_response": _responding,
+    "get_response_async": _awaiting,
+    "resolve_request": _resolving,
+    "make_view_atomic": _making_atomic,
+    "response_for_exception": _returning_loans,
+}

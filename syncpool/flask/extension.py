@@ -13,7 +13,7 @@ from flask import Flask, has_app_context
 from .. import ConnectionPool, Router
 from .._core.sandbox import Sandbox
 from .._postgres import state
-from .._runtime.scope import checked_settings, current_scope
+from .._runtime.scope import checked_settings
 from . import deadlines, hooks
 from .config import Database, make_database, read_deadline
 from .loans import Connection, Loans, current_flask, current_loans
@@ -96,7 +96,7 @@ class SyncPool:
             return checkout[1]
         # It would miss the write. And if it fell back, requests with one connection would wait for a second.
         if reader := loans.checkouts.get(self._reader):
-            state.hand_over(reader[1], loans.scope)
+            state.hand_over(reader[1], loans.own_scope)
             loans.release(self._reader)
         return loans.borrow(self, self._database(current_flask()).pool.connection(settings={}))
 
@@ -114,7 +114,7 @@ class SyncPool:
         if checkout := loans.checkouts.get(self._reader):
             if write is loans.read_after.get(self) or database.router is None:
                 return checkout[1]
-            state.hand_over(checkout[1], loans.scope)  # its server may lack what has been written since
+            state.hand_over(checkout[1], loans.own_scope)  # its server may lack what has been written since
             loans.release(self._reader)
         loans.read_after[self] = write
         if database.router is not None:
@@ -137,8 +137,7 @@ class SyncPool:
 
         :param settings: Names and values, such as ``{"app.tenant": 7}``. Calls add up.
         """
-        family, checked, unit = self._database().family, checked_settings(settings), self._loans().scope
-        (current_scope() or unit).use_in_unit(family, checked)
+        self._loans().own_scope.use(self._database().family, checked_settings(settings))
 
     @contextmanager
     def rolled_back(self, app: Flask | None = None) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import flask
 from click.exceptions import Exit
 from flask import Flask, Response, g
 from werkzeug.exceptions import HTTPException, InternalServerError, ServiceUnavailable
+from werkzeug.wsgi import ClosingIterator
 
 from .._psycopg.lending import is_write_pending, pool_of
 from .._routing.router import token_for
@@ -87,7 +89,7 @@ def _committing(app: Flask, process_response: Callable[..., Response]) -> Callab
         response = process_response(*args, **kwargs)
         _roll_back_for(loans, response)
         # The response is complete and none of it is sent, so an exception from here makes it a 500.
-        streams = response.is_streamed and not response.direct_passthrough and response.status_code < 300
+        streams = _streams(response)
         if loans.checkouts:
             loans.commit(keeps=partial(_commit_early, app, loans, streams))
         if loans.scope.has_committed:
@@ -97,6 +99,13 @@ def _committing(app: Flask, process_response: Callable[..., Response]) -> Callab
         return response
 
     return process
+
+
+def _streams(response: Response) -> bool:
+    """Return whether the body may be the application's code, and not a file or one of Werkzeug's pages."""
+    if inspect.isgenerator(response.response):
+        return True
+    return response.is_streamed and not response.direct_passthrough and response.status_code < 300
 
 
 def _roll_back_for(loans: Loans, response: Response) -> None:
@@ -136,7 +145,8 @@ def _set_cookies(app: Flask, loans: Loans, response: Response) -> None:
 
 def _follow_stream(loans: Loans, response: Response) -> None:
     """Keep the request's scope, and any loan that it has kept, until its stream has ended."""
-    body, scope, stream = response.response, loans.scope, Stream(loans.scope)
+    body, scope = response.response, loans.scope
+    stream = Stream(scope.scope_of_stream(response, body) or scope)
 
     def end(error: BaseException | None) -> None:
         scope.awaits_stream = False
@@ -156,8 +166,8 @@ def _follow_stream(loans: Loans, response: Response) -> None:
             raise
         end(None)
 
-    scope.awaits_stream, response.response = True, chunks()
-    response.call_on_close(partial(end, GeneratorExit()))  # it may never begin
+    scope.awaits_stream = True
+    response.response = ClosingIterator(chunks(), partial(end, GeneratorExit()))  # it may never begin
 
 
 def _followed_by(

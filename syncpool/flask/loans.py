@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, cast
 
 import click
 import psycopg
@@ -22,7 +22,7 @@ CheckoutContext = AbstractContextManager[Connection]
 _g: Callable[[], object] = g._get_current_object
 _request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
-_KEY = "syncpool.scope"
+_KEY, _HOME = "_syncpool_scope", "_syncpool_g"
 
 
 def find_scope(inner: Scope | None) -> Scope | None:
@@ -32,14 +32,23 @@ def find_scope(inner: Scope | None) -> Scope | None:
     """
     if has_request_context():
         asked = _request()
-        scope = asked.environ.get(_KEY) or _begin(asked, inner)
-        if scope is not None and scope.label is None:  # the URL may not have been matched at first
+        if (scope := vars(asked).get(_KEY) or _begin(asked, inner)) is None:
+            return inner
+        if scope.label is None:  # the URL may not have been matched at first
             scope.label = as_label(asked.endpoint)
-    elif has_app_context():
-        scope = vars(_g()).get(_KEY) or _begin(None, inner)
-    else:
+        if vars(asked)[_HOME] is not _g():
+            scope = _part_of(scope, inner)
+    elif not has_app_context() or (scope := vars(_g()).get(_KEY) or _begin(None, inner)) is None:
         return inner
-    return inner if scope is None or (inner is not None and inner.unit is scope) else scope
+    return inner if inner is not None and scope in inner.chain() else cast(Scope, scope)
+
+
+def _part_of(unit: Scope, inner: Scope | None) -> Scope:
+    """Return the scope of an app context inside a request, such as a thread's. Its settings are its own."""
+    part: Scope | None = vars(_g()).get(_KEY)
+    if part is None or part.unit is not unit:
+        part = vars(_g())[_KEY] = Scope(inner if inner is not None and inner.unit is unit else unit)
+    return part
 
 
 def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
@@ -50,7 +59,8 @@ def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
         command = click.get_current_context(silent=True)
         scope.label = as_label(command.command_path) if command else None
         return scope
-    scope = asked.environ[_KEY] = Scope.for_request(outer)
+    vars(asked)[_HOME] = _g()
+    scope = vars(asked)[_KEY] = Scope.for_request(outer)
     scope.opener = threading.get_ident()
     for database in databases.values():
         if database.cookie:
@@ -69,8 +79,10 @@ class Loans:
 
     def __init__(self, request: Request | None) -> None:
         self.request = request
-        scope = current_scope()
-        self.scope = Scope(None) if scope is None else scope.unit
+        #: The scope of this context, which takes its settings, and that of the whole request or job.
+        current_scope()  # the first call links a new scope to the blocks around it
+        self.own_scope = find_scope(None) or Scope(None)
+        self.scope = self.own_scope.unit
         #: By extension, in order of first use.
         self.checkouts: dict[object, tuple[CheckoutContext, Connection]] = {}
         #: By extension: the last write when its connection to read from was chosen.
@@ -125,14 +137,14 @@ class Loans:
 
     def keep_for_stream(self, conn: Connection) -> bool:
         """Commit a loan that has, or may have, state which the stream needs. Return whether it must stay."""
-        traces = state.traces_of(conn)
-        if traces.is_empty:
+        if state.traces_of(conn).is_empty:
             return False
-        state.hand_over(conn, self.scope)
-        is_unsure = bool(traces.calls or traces.leftovers or "" in traces.session_names | traces.local_names)
-        if is_unsure and state.has_written(conn):
+        is_known = state.hand_over(conn, self.scope)
+        if is_known or state.has_written(conn):  # or else the transaction may have a setting that is hidden
             conn.commit()
-        return is_unsure
+        with suppress(psycopg.Error):  # the work is committed
+            return not is_known or bool(state.held(conn))
+        return True
 
 
 def all_loans() -> dict[Request | None, Loans]:

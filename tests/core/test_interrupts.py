@@ -94,7 +94,7 @@ def by_getconn(pool):
 
 
 def by_query(pool):
-    pool.query("set work_mem = '77MB'")
+    pool.query("select set_config('work_mem', '77MB', false) from generate_series(1, 1)")
 
 
 def from_cold(pool):

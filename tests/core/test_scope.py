@@ -115,12 +115,10 @@ def test_connection_or_context_that_is_handed_to_a_thread_keeps_its_tenant(pool)
 
 
 def test_tenant_costs_no_round_trip(make_pool, relay, role):
-    pool = make_pool(relay, min_size=1, ping_after=60, open=True)
+    pool = make_pool(relay.conninfo, min_size=1, ping_after=60, open=True)
     with pool.use_settings({"role": role}), pool.connection() as conn:
-        before = len(relay.sent)
-        conn.execute("select current_user")
-        assert bytes(relay.sent[before:]).count(b"S\0\0\0\4") == 1
-        assert b"Q\0\0" not in relay.sent[before:]
+        before = relay.round_trips
+        assert (one(conn, "select current_user"), relay.round_trips - before) == (role, 1)
 
 
 def test_settings_that_are_never_entered_are_not_dropped_in_silence(make_pool):
@@ -169,3 +167,27 @@ def test_queue_target_applies_when_the_roles_limit_keeps_the_pool_small(make_poo
         assert caught.type.__name__ == "TooManyRequests"
     finally:
         server.sql(f"alter role {role} connection limit -1")
+
+
+def test_executemany_as_the_first_statement_has_the_latest_tenant(pool, server, table):
+    with as_tenant(pool, 1), pool.connection() as conn, as_tenant(pool, 2):
+        conn.cursor().executemany("insert into t values (current_setting('app.tenant')::int + %s)", [[0]])
+    assert ids(server) == [2]
+
+
+def test_server_side_cursor_keeps_the_tenant_that_declared_it(pool):
+    with pool.connection() as conn, conn.cursor("rows") as rows:
+        with as_tenant(pool, "a"):
+            rows.execute(TENANT + " from generate_series(1, 2)")
+            assert rows.fetchone() == ("a",)
+        with as_tenant(pool, "b"):
+            assert (one(conn, TENANT), rows.fetchone(), one(conn, TENANT)) == ("b", ("a",), "b")
+
+
+def test_block_neither_erases_nor_replaces_what_the_loans_own_sql_has_set(pool):
+    with as_tenant(pool, "outer"), pool.connection() as conn:
+        conn.execute("set local app.tenant = 'own'")
+        with pool.use_settings({"statement_timeout": "1min"}):
+            assert one(conn, TENANT) == "own"
+        with as_tenant(pool, "inner"), pytest.raises(psycopg.ProgrammingError, match="Make both"):
+            conn.execute(TENANT)

@@ -127,8 +127,9 @@ def test_outside_a_request_settings_need_a_block(server):
 
 def test_worker_keeps_its_lock_between_jobs_or_hears_of_its_loss(server):
     program = """
-        sql("select pg_advisory_lock(42)")
+        sql("select pg_advisory_lock(42); set role visitor; set app.tenant = 7")
         close_old_connections()
+        assert who() == "postgres/"
         assert sql("select pg_advisory_unlock(42)")
         close_old_connections()
         assert connection.pool.metrics().in_use == 0
@@ -213,3 +214,55 @@ def test_command_settings_reach_the_threads_of_a_command(server):
         program,
         {"settings": {"statement_timeout": "5s"}, "command_settings": {"statement_timeout": 0}},
     )
+
+
+def test_block_around_a_view_reaches_its_stream_and_one_that_is_not_entered_reaches_nothing(server):
+    program = """
+        def tenants(get_response):
+            def middleware(request):
+                first, second = (connection.use_settings({"role": name}) for name in ("none", "visitor"))
+                with first:
+                    pass
+                with second:
+                    return get_response(request)
+            return middleware
+
+        @route("")
+        @connection.use_settings({"app.tenant": 7})
+        def view(request):
+            return StreamingHttpResponse(who() for _ in "x")
+
+        route("plain")(lambda request: StreamingHttpResponse(who() for _ in "x"))
+        assert [request("GET", path).body for path in ("/", "/plain")] == ["visitor/7", "visitor/"]
+    """
+    run(server, program, MIDDLEWARE=["__main__.tenants"])
+
+
+def test_what_an_atomic_request_sets_reaches_its_stream_and_its_error_page(server):
+    program = """
+        from django.http import Http404
+        connection.settings_dict["ATOMIC_REQUESTS"] = True
+
+        @route("<how>")
+        def view(request, how):
+            sql("set local role visitor")
+            if how == "missing":
+                raise Http404
+            return StreamingHttpResponse(who() for _ in "x") if how == "stream" else sql("select 1 / 0")
+
+        handler404 = lambda request, exception: HttpResponse(who())
+        handler500 = lambda request: HttpResponse(str(error_of(who)))
+        assert [request("GET", path).body for path in ("/stream", "/missing")] == ["visitor/"] * 2
+        assert "use_settings()" in request("GET", "/failure").body
+    """
+    run(server, program)
+
+
+def test_error_page_under_asgi_returns_its_connection(server):
+    program = """
+        handler404 = lambda request, exception: HttpResponse(who())
+        pool = connection.pool
+        assert asyncio.run(AsyncClient().get("/missing")).content == b"postgres/"
+        assert pool.metrics().in_use == 0
+    """
+    run(server, program, MIDDLEWARE=[])

@@ -257,3 +257,81 @@ def test_session_that_outlives_its_request_takes_no_role_into_the_next(make):
         return before
 
     assert [app.test_client().get("/visitor").text for _ in range(2)] == ["postgres/"] * 2
+
+
+@pytest.mark.parametrize("options", [{"direct_passthrough": True}, {"status": 422}])
+def test_any_generator_is_a_stream(make, options):
+    app, db = make()
+
+    @app.get("/")
+    def view():
+        db.connection.execute("set role visitor")
+        return flask.Response(stream_with_context(one(db.connection, WHO).encode() for _ in "x"), **options)
+
+    assert app.test_client().get("/").text == "visitor/"
+
+
+def test_stream_begins_outside_the_views_transaction(make):
+    app, db = make()
+
+    @app.get("/")
+    def view():
+        db.connection.execute("select become(7)")
+        return stream_with_context(db.connection.info.transaction_status.name for _ in "x")
+
+    assert app.test_client().get("/").text == "IDLE"
+
+
+def test_stream_of_a_decorated_view_has_its_settings(make):
+    app, db = make()
+    view = db.pool.use_settings({"app.tenant": 7})(
+        lambda: stream_with_context(one(db.connection, WHO) for _ in "x")
+    )
+    app.add_url_rule("/", "view", view)
+    assert app.test_client().get("/").text == "postgres/7"
+
+
+def test_later_use_settings_prevails_over_the_views_sql_in_the_stream(make):
+    app, db = make()
+
+    @app.get("/")
+    def view():
+        db.connection.execute("set app.tenant = 1")
+        db.use_settings({"app.tenant": 2})
+        return stream_with_context(one(db.connection, WHO) for _ in "x")
+
+    assert app.test_client().get("/").text == "postgres/2"
+
+
+def test_context_inside_a_request_has_settings_of_its_own(make):
+    app, db = make(max_size=3)
+
+    def as_tenant(tenant):
+        inherited = one(db.connection, WHO)
+        db.use_settings({"app.tenant": tenant})
+        return [inherited, one(db.connection, WHO)]
+
+    @app.get("/")
+    def view():
+        db.use_settings({"app.tenant": 1})
+        with app.app_context():
+            seen = as_tenant(2)
+        return [
+            *seen,
+            *in_thread(flask.copy_current_request_context(as_tenant), 3)(),
+            one(db.connection, WHO),
+        ]
+
+    assert app.test_client().get("/").json == [f"postgres/{n}" for n in (1, 2, 1, 3, 1)]
+
+
+def test_session_keeps_its_role_if_the_reset_is_rolled_back(make):
+    _, db = make()
+    with Session(create_engine(db.pool)) as session:
+        for sql, end in [("set role visitor", session.commit), ("reset role", session.rollback)]:
+            session.execute(text(sql))
+            end()
+        assert session.scalar(text(WHO)) == "visitor/"
+        session.execute(text("reset role"))
+        session.commit()
+        assert db.pool.metrics().in_use == 0

@@ -84,7 +84,7 @@ def test_custom_setting_is_there_for_every_loan(set_up_by, sql, params):
     with set_up_by(sql, params, min_size=1) as pool:
         for _ in range(2):
             assert pool.query("show app.region") == [("eu",)]
-            pool.query("set app.region = 'us'")
+            pool.query("do $$ begin set app.region = 'us'; end $$")
 
 
 @pytest.mark.parametrize(

@@ -166,8 +166,8 @@ def test_currval_is_cleared_even_for_a_loan_that_has_written(pool, server, table
 def test_prepared_name_and_seed_do_not_reach_the_next_borrower(make_pool, server, mode, way, sql):
     [(seeded,)] = server.sql("select random() from setseed(0.5)")
     pool = make_pool(min_size=1, reset_session=mode)
-    if way == "query":
-        pool.query(sql)
+    if way == "query":  # which refuses a bare PREPARE
+        pool.query(f"do $$ begin {sql}; end $$" if sql.startswith("prepare") else sql)
     else:
         with pool.connection() as conn:
             conn.autocommit = way == "autocommit"
@@ -179,7 +179,7 @@ def test_prepared_name_and_seed_do_not_reach_the_next_borrower(make_pool, server
 def test_dblink_login_does_not_reach_the_next_borrower(pool, server):
     server.sql("create extension if not exists dblink")
     pid = pid_of(pool)
-    pool.query("select dblink_connect(%s)", [server.conninfo()])
+    pool.run(lambda conn: conn.execute("select dblink_connect(%s)", [server.conninfo()]))
     with pytest.raises(psycopg.Error, match="connection not available"):
         pool.query("select * from dblink('select 1') as answer (n int)")
     assert pid_of(pool) != pid

@@ -63,7 +63,10 @@ def autocommit(pool, sql):
 
 
 def query(pool, sql):
-    pool.query(sql)
+    try:
+        pool.query(sql)
+    except psycopg.ProgrammingError as error:
+        assert "query() returns its connection at once" in str(error)
 
 
 def configure(conn):
@@ -95,7 +98,7 @@ def test_failed_commit_is_still_followed_by_a_reset(pool, table):
 
 
 def test_advisory_lock_goes_without_a_next_borrower(pool, server):
-    pool.query("select pg_advisory_lock(1)")
+    pool.query("do $$ begin perform pg_advisory_lock(1); end $$")
     until(lambda: server.sql("select pg_try_advisory_lock(1)") == [(True,)])
 
 
@@ -114,7 +117,7 @@ def test_role_set_by_configure_is_restored(make_pool, role):
 
 def test_startup_options_survive(make_pool, server):
     pool = make_pool(server.conninfo(options="-c work_mem=11MB", application_name="shop"), min_size=1)
-    pool.query("select set_config('work_mem', '1MB', false), set_config('application_name', 'x', false)")
+    pool.query("do $$ begin set work_mem = '1MB'; set application_name = 'x'; end $$")
     assert pool.query("select current_setting('work_mem'), current_setting('application_name')") == [
         ("11MB", "shop")
     ]

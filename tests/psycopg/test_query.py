@@ -101,7 +101,7 @@ def test_query_goes_through_a_cursors_own_execute_and_follows_the_same_rules(mak
         pool.query("insert into t values (8, 1), (9, 1) returning id")
     with pytest.raises(psycopg.ProgrammingError, match="commits by itself"):
         pool.query("begin")
-    pool.query("set application_name = 'left'")
+    pool.query("do $$ begin set application_name = 'left'; end $$")
     assert pool.query("show application_name") != [("left",)]
     assert (ids(server), closes(pool)) == (list(range(8)), {})
 

@@ -149,7 +149,7 @@ def test_real_deadline_stops_query(pool, server):
 def test_cancelled_query_is_rolled_back_and_reset(pool, server):
     pid = pid_of(pool)
     with pytest.raises(DeadlineExceeded), deadline_when(lambda: sleeping(server)):
-        pool.query("insert into t select 1 from pg_advisory_lock(1), pg_sleep(60)")
+        pool.query("do $$ begin insert into t select 1 from pg_advisory_lock(1), pg_sleep(60); end $$")
     assert pool.query("select pg_backend_pid(), count(*) from pg_locks where locktype = 'advisory'") == [
         (pid, 0)
     ]

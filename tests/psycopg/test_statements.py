@@ -343,7 +343,7 @@ def test_migration_of_a_parameters_type_fails_at_most_one_statement(pool, server
 
 @pytest.mark.parametrize("run", WAYS)
 def test_statements_are_prepared_again_after_a_temporary_table(pool, run):
-    pool.query("create temp table brief ()")
+    pool.query("do $$ begin create temp table brief (); end $$")
     for _ in range(8):
         run(pool, "select 1")
     assert prepared(pool) == ["select 1"]

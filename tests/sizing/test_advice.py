@@ -111,7 +111,7 @@ def long_loans(*labels, pattern=None):
 
 
 @pytest.mark.parametrize(
-    "label", ["GET /a/[x]/*?", 'say "hi" \\ é🙂', "\x1b[2J\n", "*" * 200, "GET /<int:id>"]
+    "label", ["GET /a/[x]/*?", 'say "hi" \\ é🙂', "\x1b[2J\n", "*" * 200, "GET /b/<int:id>"]
 )
 def test_advised_limit_matches_its_label_and_works_as_python_and_as_json(label):
     cure = cure_for(long_loans(label), 4, {})

@@ -27,10 +27,11 @@ PRIVATE_USES = {
                 "self._primary()",
                 "_wrapper(alias)",
             )
-            for name in ("_is_behind", "_is_busy", "_replica_of", "_block", "_last_write")
+            for name in ("_is_behind", "_is_busy", "_replica_of", "_lacks_block", "_last_write")
         ),
         # Django's.
         "instance._state",
+        "sys._getframe",
         "wrapper._thread_ident",
         "vars(frozen)",
     },
@@ -39,6 +40,7 @@ PRIVATE_USES = {
         *(f"{proxy}._get_current_object" for proxy in ("current_app", "g", "request")),
         "g._syncpool_handled",
         "vars(_g())",
+        "vars(asked)",
     },
     "prometheus": {"registry._collector_to_names"},
 }
