@@ -12,7 +12,7 @@ from testbed.demo.workload import Outcome
 from testbed.soak import __main__ as command
 from testbed.soak import levels, verdict
 from testbed.soak.faults import FAULTS, schedule
-from testbed.soak.terms import MAX_SIZE, Census, Receipt
+from testbed.soak.terms import MAX_SIZE, PAGES, Census, Export, Receipt
 
 from .helpers import ROOT
 
@@ -62,6 +62,29 @@ def test_ledger_holds_each_reported_commit_and_no_write_that_ran_out_of_time(row
         Receipt(3, Outcome.UNKNOWN, "CommitOutcomeUnknown", expires_at=100),
     ]
     assert {check for check, _ in verdict.judge_ledger(receipts, rows)} == checks
+
+
+@pytest.mark.parametrize(
+    ("statuses", "copies", "failed"),
+    [([503, 200], 1, False), ([503, 200], 2, True), ([500], 1, False), ([503], 0, False), ([503], 1, True)],
+)
+def test_deposit_fails_if_it_is_doubled_or_was_made_in_spite_of_a_503(statuses, copies, failed):
+    findings = verdict.judge_deposits([Receipt(1, statuses=statuses)], [1] * copies)
+    assert [check for check, _ in findings] == ["deposits"] * failed
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_whole", "failed"),
+    [([1], False, False), ([1, 2], False, True), ([2] * PAGES, True, True), ([], True, True)],
+)
+def test_stream_fails_if_it_has_another_tenants_row_or_lacks_its_own(rows, is_whole, failed):
+    exports = [Export(1, [1] * PAGES, is_whole=True), Export(1, rows, is_whole)]
+    findings = verdict.judge_exports([Receipt(1, export=each) for each in exports])
+    assert [check for check, _ in findings] == ["streams"] * failed
+
+
+def test_run_in_which_no_stream_finished_fails():
+    assert list(verdict.judge_exports([Receipt(1, export=Export(1))])) == [("streams", "no stream finished")]
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,8 @@ from typing import Any
 import psutil
 import psycopg
 
-from syncpool import FailoverPool
-
 from ..demo.workload import Pool
+from .bank import Bank, Customer
 from .borrower import Borrower, check_label_limit
 from .terms import (
     APPLICATION,
@@ -37,8 +36,9 @@ from .terms import (
 )
 
 logging.basicConfig(level=logging.ERROR, format="%(levelname)s %(name)s: %(message)s")
-pool: Pool = FailoverPool(
-    os.environ["DATABASE_URL"],
+bank = Bank(
+    url=os.environ["DATABASE_URL"],
+    failover=True,
     max_size=MAX_SIZE,
     timeout=TIMEOUT,
     queue_target=QUEUE_TARGET,
@@ -47,15 +47,19 @@ pool: Pool = FailoverPool(
     kwargs={"application_name": APPLICATION},
     settings={"statement_timeout": "60s", "idle_in_transaction_session_timeout": "60s"},
 )
+pool: Pool = bank.pool
 pool.wait(PATIENCE)
+bank.warm_up()
 gc.collect()
 gc.freeze()  # makes the collections below cheap
 
 
 def serve(jobs: list[Job]) -> list[Receipt]:
     """Run each job on a new thread, or in turn on the main one if it needs a signal for its interrupt."""
-    borrowers = [Borrower(pool, job) for job in jobs]
-    threads = [threading.Thread(target=borrower.work) for borrower in borrowers if not borrower.job.interrupt]
+    borrowers = [Borrower(pool, job) for job in jobs if job.style != "customer"]
+    everyone: list[Borrower | Customer] = [*borrowers]
+    everyone += [Customer(bank, job) for job in jobs if job.style == "customer"]
+    threads = [threading.Thread(target=each.work) for each in everyone if not each.job.interrupt]
     done = threading.Event()
     knocks: list[Receipt] = []
     bystander = threading.Thread(target=_knock, args=(done, knocks))
@@ -69,9 +73,9 @@ def serve(jobs: list[Job]) -> list[Receipt]:
     done.set()
     bystander.join()
     check_label_limit(borrowers)
-    if any(borrower.receipt.error for borrower in borrowers):
+    if any(each.receipt.error for each in everyone):
         gc.collect()  # a loan that was dropped keeps its slot until it is collected
-    return [borrower.receipt for borrower in borrowers] + knocks
+    return [each.receipt for each in everyone] + knocks
 
 
 def _knock(done: threading.Event, receipts: list[Receipt]) -> None:

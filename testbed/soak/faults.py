@@ -104,8 +104,14 @@ def kill_worker(stage: Stage, seconds: float) -> None:
 _SIGNS: dict[str, set[str | Strike | None]] = {
     "abandon": {"abandoned"},
     "interrupt": {"KeyboardInterrupt"},
-    "deadline": {Strike.QUEUE, Strike.STATEMENT, Strike.BEFORE_COMMIT, Strike.DURING_COMMIT},
-    "overload": {Strike.QUEUE_TARGET, Strike.LABEL_LIMIT},
+    "deadline": {
+        Strike.QUEUE,
+        Strike.STATEMENT,
+        Strike.BEFORE_COMMIT,
+        Strike.DURING_COMMIT,
+        Strike.AFTER_COMMIT,
+    },
+    "overload": {Strike.QUEUE_TARGET, Strike.LABEL_LIMIT, Strike.RETRY_AFTER},
 }
 
 

@@ -10,7 +10,7 @@ from ..pair import Pair
 from . import levels, verdict
 from .faults import FAULTS, Stage, schedule
 from .site import Site, open_site
-from .terms import PATIENCE, WORKERS, Stuck
+from .terms import PAGES, PATIENCE, TENANTS, WORKERS, Stuck
 from .traffic import Traffic
 
 # Some commits take a while, so that faults find them in flight.
@@ -19,6 +19,14 @@ create function dawdle() returns trigger language plpgsql as 'begin perform pg_s
 create constraint trigger dawdle after insert on ledger deferrable initially deferred
     for each row when (new.request % 4 = 0) execute function dawdle()
 """
+_STATEMENTS = f"""
+create table statements as
+    select tenant, page from generate_series(0, {TENANTS - 1}) tenant, generate_series(0, {PAGES - 1}) page;
+create role customer;
+grant select on statements to customer;
+alter table statements enable row level security;
+create policy own on statements using (tenant::text = current_setting('soak.tenant', true))
+"""
 
 
 def soak(seconds: float, seed: int) -> bool:
@@ -26,6 +34,7 @@ def soak(seconds: float, seed: int) -> bool:
     with Pair(synchronous=True) as pair:
         ledger.create(pair.primary)
         pair.primary.sql(_SLOW_COMMITS)
+        pair.primary.sql(_STATEMENTS)
         with open_site(pair.servers) as site:
             stage = Stage(pair, site, Traffic(site, seed), _choose_elders(site))
             findings: list[verdict.Finding] = []
@@ -42,7 +51,10 @@ def soak(seconds: float, seed: int) -> bool:
             except Stuck as error:
                 findings.append((error.check, str(error)))
                 print(f"The end of gunicorn's log:\n{site.log()[-4000:]}")
-            findings += verdict.judge_ledger(stage.traffic.receipts, ledger.read(pair.primary))
+            rows = ledger.read(pair.primary)
+            findings += verdict.judge_ledger(stage.traffic.receipts, rows)
+            findings += verdict.judge_deposits(stage.traffic.receipts, rows)
+            findings += verdict.judge_exports(stage.traffic.receipts)
             findings += verdict.judge_receipts(stage.traffic.receipts, stage.traffic.stalls)
             findings += verdict.judge_log(site.log())
     verdict.announce(findings, finished)

@@ -20,6 +20,9 @@ LABEL_LIMITS = {"GET /reports/*": 1}
 #: Seconds for anything that must happen, on however busy a machine.
 PATIENCE = 90.0
 APPLICATION = "soak"
+#: The table ``statements`` has one row for each tenant and page.
+TENANTS = 5
+PAGES = 3
 
 
 class Stuck(Exception):
@@ -37,6 +40,8 @@ class Strike(Enum):
     STATEMENT = "deadline in a statement"
     BEFORE_COMMIT = "deadline before the commit"
     DURING_COMMIT = "deadline during the commit"
+    AFTER_COMMIT = "deadline after the commit"
+    RETRY_AFTER = "Retry-After"
     QUEUE_TARGET = "queue_target"
     LABEL_LIMIT = "label_limits"
 
@@ -47,6 +52,7 @@ class Job:
 
     number: int
     #: "block", "getconn", "run", "query", "rollback" or "abandon". A "knock" only borrows, and has number 0.
+    #: A "customer" writes through the Flask application.
     style: str
     #: Seconds that it sleeps on the server.
     nap: float
@@ -59,6 +65,16 @@ class Job:
     label: str | None = None
     #: Seconds from the start of the request until it begins.
     delay: float = 0.0
+
+
+@dataclass
+class Export:
+    """A streamed response, as far as it got."""
+
+    tenant: int
+    #: The tenant of each row.
+    rows: list[int] = field(default_factory=list)
+    is_whole: bool = False
 
 
 @dataclass
@@ -75,6 +91,9 @@ class Receipt:
     expires_at: float = math.inf
     ended: float = 0.0
     strike: Strike | None = None
+    #: For a customer: the status of each try at its deposit, and the export that followed.
+    statuses: list[int] = field(default_factory=list)
+    export: Export | None = None
     #: Each is the name of a check, and what broke it.
     findings: list[tuple[str, str]] = field(default_factory=list)
 

@@ -17,6 +17,8 @@ from .site import Site
 from .terms import BORROWERS, PATIENCE, REPORT, WORKERS, Job, Receipt, Stuck
 
 STYLES = ["block", "block", "run", "run", "run", "query", "query", "getconn", "rollback"]
+#: The share of jobs that are customers of the Flask application.
+CUSTOMERS = 0.2
 #: The least time that a client takes over a request, which bounds the load.
 PACE = 0.2
 _TICK = 0.05
@@ -73,14 +75,16 @@ class Traffic:
             ]
             if mischief == "interrupt":  # from 10 µs to 20 ms, so that every stage of a loan gets some
                 jobs += [
-                    replace(self._job(mischief, 0), interrupt=10 ** dice.uniform(-5, -1.7)) for _ in range(4)
+                    replace(self._job(mischief, 0, customers=0), interrupt=10 ** dice.uniform(-5, -1.7))
+                    for _ in range(4)
                 ]
         return jobs
 
-    def _job(self, mischief: str, nap: float) -> Job:
+    def _job(self, mischief: str, nap: float, customers: float = CUSTOMERS) -> Job:
         """Return a new job. Some have a label or a deadline at all times, so that these meet every fault."""
         dice = self._dice
         style = dice.choice(STYLES + ["abandon"] * (6 if mischief == "abandon" else 0))
+        style = "customer" if dice.random() < customers else style
         job = Job(next(self._numbers), style, nap, label=REPORT if dice.random() < 0.2 else None)
         if mischief != "deadline" and dice.random() < 0.7:
             return job

@@ -12,7 +12,7 @@ from syncpool import DeadlineExceeded
 from ..demo import ledger
 from ..demo.workload import Outcome, Request
 from . import levels
-from .terms import TIMEOUT, Receipt
+from .terms import PAGES, TIMEOUT, Receipt
 
 #: What a checkout may take beyond its timeout, apart from time in which the machine stood still.
 MARGIN = 2.0
@@ -20,12 +20,14 @@ MARGIN = 2.0
 CUT_AFTER = 1.0
 CHECKS = {
     "ledger": "no acknowledged write is lost or doubled, and no failed one is stored",
+    "deposits": "no deposit was made twice, and none that ended in a 503 was made",
+    "streams": "no stream showed another tenant's rows, and each that finished had all of its own",
     "expired": "no write that got DeadlineExceeded is stored, and no commit was begun late",
     "cancels": "no statement was cancelled but by its own deadline",
     "labels": "reports never held more connections than their limit",
     "isolation": "no answer or session state reached the wrong borrower",
     "deadlines": "no checkout outlived its timeout, and no loan its deadline",
-    "effect": "deadlines struck at every stage of a loan, and both other limits refused someone",
+    "effect": "deadlines struck at every stage, both other limits refused someone, and clients retried",
     "errors": "no error was of a kind that the faults don't explain",
     "service": "every worker wrote again after every fault",
     "slots": "every slot can still be lent",
@@ -55,6 +57,28 @@ def judge_ledger(receipts: Sequence[Receipt], rows: Sequence[int]) -> Iterator[F
             yield "ledger", f"write {receipt.number}, with {limit}, was acknowledged and is not stored"
         if receipt.error == DeadlineExceeded.__name__ and receipt.number in stored:
             yield "expired", f"write {receipt.number} got DeadlineExceeded, and is stored"
+
+
+def judge_deposits(receipts: Sequence[Receipt], rows: Sequence[int]) -> Iterator[Finding]:
+    """Compare the table's rows with the statuses that the customers got. Only a 503 rules a deposit out."""
+    customers, stored = [each for each in receipts if each.statuses], Counter(rows)
+    retried = sum(len(each.statuses) > 1 for each in customers)
+    print(f"Deposits: {len(customers):,} sent, {retried:,} of them again after Retry-After")
+    for each in customers:
+        if (copies := stored[each.number]) > (0 if each.statuses[-1] == 503 else 1):
+            yield "deposits", f"deposit {each.number} got {each.statuses}, and has {copies} in the ledger"
+
+
+def judge_exports(receipts: Sequence[Receipt]) -> Iterator[Finding]:
+    """Check the rows of each stream, including one that a fault has cut short."""
+    exports = [each.export for each in receipts if each.export]
+    whole = sum(each.is_whole for each in exports)
+    print(f"Streams: {len(exports):,} asked for, {whole:,} finished")
+    if not whole:
+        yield "streams", "no stream finished"
+    for each in exports:
+        if each.rows != [each.tenant] * (PAGES if each.is_whole else len(each.rows)):
+            yield "streams", f"tenant {each.tenant} got rows of the tenants {each.rows}"
 
 
 def judge_receipts(receipts: Sequence[Receipt], stalls: Sequence[tuple[float, float]]) -> Iterator[Finding]:
