@@ -102,7 +102,7 @@ def _is_due_to_a_fault(error: Exception) -> bool:
     """Return whether a fault explains an error. A stream is refused if its tenant has been lost."""
     cause = _cause_of(error)
     if isinstance(cause, psycopg.ProgrammingError):
-        return "lost with its connection" in str(cause)
+        return "has been lost" in str(cause)
     return isinstance(cause, (psycopg.OperationalError, psycopg.InternalError))
 
 
