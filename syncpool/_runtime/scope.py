@@ -11,6 +11,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -105,6 +106,20 @@ class Scope:
         """Apply settings until this scope ends, in place of any that are in force under their names."""
         self.layers.append(layer := Layer(next(_numbers), family, settings))
         return layer
+
+    def withdraw(self, layer: Layer) -> None:
+        with suppress(ValueError):
+            self.layers.remove(layer)
+
+    def settle(self, layer: Layer) -> None:
+        """Drop the layers that this one hides for good, so that a loop over tenants piles none up."""
+        for other in self.layers.copy():
+            if (
+                other.number < layer.number
+                and other.family == layer.family
+                and other.settings.keys() <= layer.settings.keys()
+            ):
+                self.withdraw(other)
 
     def scope_of_stream(self, *parts: object) -> Scope | None:
         """Return the block in whose function a response, or its body, was made."""

@@ -17,7 +17,9 @@ class Settings(SettingsBlock):
         self._if_dropped = if_dropped
 
     def __del__(self) -> None:
-        if not (self.is_used or self._applied):
+        if self._applied:
+            self._applied[0].settle(self._applied[1])
+        elif not self.is_used:
             self._if_dropped()
 
     def apply_to(self, request: Scope) -> None:
@@ -27,4 +29,4 @@ class Settings(SettingsBlock):
         super()._claim()
         applied, self._applied = self._applied, None
         if applied:
-            applied[0].layers.remove(applied[1])
+            applied[0].withdraw(applied[1])

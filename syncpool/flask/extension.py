@@ -137,7 +137,8 @@ class SyncPool:
 
         :param settings: Names and values, such as ``{"app.tenant": 7}``. Calls add up.
         """
-        self._loans().own_scope.use(self._database().family, checked_settings(settings))
+        scope = self._loans().own_scope
+        scope.settle(scope.use(self._database().family, checked_settings(settings)))
 
     @contextmanager
     def rolled_back(self, app: Flask | None = None) -> Iterator[None]:

@@ -11,6 +11,7 @@ from sqlalchemy import event, text
 from sqlalchemy.orm import Session
 
 import syncpool
+from syncpool._runtime.scope import current_scope
 from syncpool.sqlalchemy import create_engine, engine_options
 from testbed import PgBouncer
 
@@ -335,3 +336,12 @@ def test_session_keeps_its_role_if_the_reset_is_rolled_back(make):
         session.execute(text("reset role"))
         session.commit()
         assert db.pool.metrics().in_use == 0
+
+
+def test_job_that_loops_over_tenants_keeps_only_the_last(make):
+    app, db = make()
+    with app.app_context():
+        db.use_settings({"role": "visitor"})
+        for tenant in range(100):
+            db.use_settings({"app.tenant": tenant})
+        assert (one(db.connection, WHO), len(current_scope().layers)) == ("visitor/99", 2)
