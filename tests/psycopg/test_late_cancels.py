@@ -164,6 +164,7 @@ def test_pipeline_goes_on_in_a_new_transaction_after_a_failed_one(pool, server):
         with pytest.raises(psycopg.DataError):
             conn.execute("select 1 / 0")
             pipeline.sync()
+        pipeline.sync()  # the error may have come early, and so have skipped the first
         with pytest.raises(psycopg.errors.InFailedSqlTransaction):
             conn.commit()
         conn.execute("insert into t values (1)")
