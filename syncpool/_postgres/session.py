@@ -22,9 +22,8 @@ from .._psycopg.statements import DISCARD_PLANS
 from .._runtime import fork_hooks, threads
 from .._runtime.clock import Clock
 from .._runtime.locks import new_lock
-from .._runtime.scope import normalized
 from .._runtime.sockets import Socket
-from .._sql.settings import DATE_FORMATS, IDENTITY, QUOTING, affects_plans, apply_sql, set_sql
+from .._sql.settings import DATE_FORMATS, IDENTITY, QUOTING, affects_plans, apply_sql, normalized, set_sql
 from ..events import CloseReason
 from . import addresses, cancel
 from .reset import DEALLOCATE_ALL, DROP_TEMP, Reset, is_answer

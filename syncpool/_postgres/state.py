@@ -11,8 +11,8 @@ from .._psycopg.lending import is_in_use, live_session
 from .._psycopg.session import DriverSession
 from .._psycopg.traces import Traces
 from .._runtime.clock import Clock
-from .._runtime.scope import Scope, normalized
-from .._sql.settings import IDENTITY
+from .._runtime.scope import Scope
+from .._sql.settings import IDENTITY, normalized
 from ..errors import ConnectionRejected
 from .baseline import leftovers, read_baseline
 from .custom_settings import custom_names
@@ -66,10 +66,8 @@ def hand_over(conn: Any, scope: Scope, *, keeps_session: bool = False) -> bool:
     names = traces.session_names | traces.local_names
     if session is None or session.is_sandbox or not (names or traces.calls):
         return True
-    if (
-        session.is_shared and session.pgconn.transaction_status == protocol.IDLE
-    ):  # nothing of the loan is left
-        return True
+    if session.is_shared and session.pgconn.transaction_status == protocol.IDLE:
+        return True  # nothing of the loan is left
     try:
         found, is_all = _read_settings(conn, session, traces)
     except psycopg.Error:

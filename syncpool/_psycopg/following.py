@@ -7,14 +7,15 @@ from typing import Any
 
 import psycopg
 
-from .._runtime.scope import Scope, current_scope, normalized
+from .._runtime.scope import Scope, current_scope
+from .._sql.settings import normalized
 from ..errors import CommitOutcomeUnknown
 from .session import DriverSession
 from .statements import Statements
 
 
 def attach(conn: Any, scope: Scope) -> None:
-    """Put a connection that has just been lent under a scope. This does no I/O unless it is in a sandbox."""
+    """Put a connection that has just been lent under a scope. This does no I/O."""
     session = conn._session
     conn._scope, conn._first_settings = scope, scope.settings_for(session.family)
     if conn._first_settings and not session.is_sandbox:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import psycopg
 from psycopg.pq.abc import PGconn
 
-from .._sql.settings import DATE_FORMATS, IDENTITY, QUOTING, is_on, set_sql
+from .._sql.settings import DATE_FORMATS, IDENTITY, QUOTING, is_on, normalized, set_sql
 
 _ISOLATION_LEVELS = ("serializable", "repeatable read", "read committed", "read uncommitted")
 #: The words of BEGIN for a default that is off, and for one that is on.
@@ -24,7 +24,7 @@ class LocalSettings:
     __slots__ = ("changes_dates", "modes", "only_lifts_limits", "sets")
 
     def __init__(self, settings: Mapping[str, str], pgconn: PGconn) -> None:
-        values = {name.lower() if name.isascii() else name: value for name, value in settings.items()}
+        values = normalized(settings)
         for name in QUOTING:
             if name in values and not _is_in_force(pgconn, name, values.pop(name)):
                 raise psycopg.ProgrammingError(

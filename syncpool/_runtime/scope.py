@@ -10,12 +10,13 @@ import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
 from .. import _options as checked
+from .._sql.settings import normalized
 from .clock import Clock
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -144,7 +145,7 @@ class Scope:
     def close(self) -> None:
         """End a scope that `open` has made current."""
         if variable.get() is self:
-            variable.set(self.previous)
+            self.leave()
         else:  # a generator's block has ended inside a later one, which still leads to it
             self.layers = []
         self.finish()
@@ -168,10 +169,6 @@ def current_scope() -> Scope | None:
 def checked_settings(settings: object) -> dict[str, str]:
     """Return a user's settings as text, under names that can be compared. Raises if one can't work."""
     return normalized(checked.session_settings(settings))
-
-
-def normalized(settings: Mapping[str, str]) -> dict[str, str]:
-    return {name.lower() if name.isascii() else name: value for name, value in settings.items()}
 
 
 class SettingsBlock:

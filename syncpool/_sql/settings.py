@@ -27,6 +27,11 @@ _LIST_ITEM = re.compile(r'\s*(?:"((?:[^"]|"")*)"|([^\s,"][^\s,]*))\s*(?:,(?!\Z)|
 _MAX_NAME_BYTES = 63
 
 
+def normalized(settings: Mapping[str, str]) -> dict[str, str]:
+    """Return the settings under names that can be compared."""
+    return {name.lower() if name.isascii() else name: value for name, value in settings.items()}
+
+
 def affects_statements(name: str) -> bool:
     """Return whether a statement that was prepared under one value may be wrong under another."""
     return not _IS_INERT(name)

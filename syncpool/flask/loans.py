@@ -79,8 +79,8 @@ class Loans:
 
     def __init__(self, request: Request | None) -> None:
         self.request = request
-        #: The scope of this context, which takes its settings, and that of the whole request or job.
         current_scope()  # the first call links a new scope to the blocks around it
+        #: The scope of this context, which takes its settings, and that of the whole request or job.
         self.own_scope = find_scope(None) or Scope(None)
         self.scope = self.own_scope.unit
         #: By extension, in order of first use.
