@@ -103,7 +103,7 @@ def undo_settings(conn: Any) -> None:
 
 def _read_settings(conn: Any, session: DriverSession, traces: Traces) -> tuple[dict[str, str], bool]:
     """Return the settings that have been made on a session, and whether no name can be hidden."""
-    pgconn, is_all = session.pgconn, True
+    pgconn, is_all = session.pgconn, traces.has_every_call
     if is_in_use(conn) or pgconn.transaction_status not in (protocol.IDLE, protocol.INTRANS):
         raise psycopg.OperationalError("the session can't be asked for its settings")
     try:

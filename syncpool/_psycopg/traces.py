@@ -33,6 +33,10 @@ class Traces:
         return bool(self.session_names or self.leftovers)
 
     @property
+    def has_every_call(self) -> bool:
+        return len(self.calls) < _MOST_CALLS
+
+    @property
     def own_names(self) -> set[str]:
         return (self.session_names - self._resets) | self.local_names
 
@@ -44,7 +48,7 @@ class Traces:
         """Take in a statement that is about to be sent."""
         self.leftovers.update(effects.leftovers)
         self.has_lock = (self.has_lock or "lock" in effects.leftovers) and not effects.unlocks
-        is_call = effects.calls and len(self.calls) < _MOST_CALLS and sql not in self.calls
+        is_call = effects.calls and self.has_every_call and sql not in self.calls
         if not (changes or is_call) or self.is_renewed():
             return
         if is_call:

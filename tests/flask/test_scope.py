@@ -345,3 +345,16 @@ def test_job_that_loops_over_tenants_keeps_only_the_last(make):
         for tenant in range(100):
             db.use_settings({"app.tenant": tenant})
         assert (one(db.connection, WHO), len(current_scope().layers)) == ("visitor/99", 2)
+
+
+def test_tenant_that_is_set_after_many_other_calls_reaches_the_stream(make):
+    app, db = make()
+
+    @app.get("/")
+    def view():
+        for number in range(40):
+            db.connection.execute(f"select cbrt({number})")
+        db.connection.execute("select become(7)")
+        return stream_with_context(one(db.connection, WHO) for _ in "x")
+
+    assert app.test_client().get("/").text == "postgres/7"
