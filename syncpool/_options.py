@@ -57,8 +57,8 @@ class Options:
     reconnect_failed: Callable[[Any], object] | None
     num_workers: int
     pooler: Pooler | None
-    #: False in a null pool, which closes a connection that nobody is waiting for.
-    keeps_idle: bool = True
+    #: With this many idle, a connection that nobody is waiting for is closed. It is 0 in a null pool.
+    most_idle: int = MAX_COUNT
     #: Stands for the database in a scope. A router's pools share one, as do those of a Django alias.
     family: object = None
 

@@ -48,7 +48,7 @@ def check_arguments(given: SimpleNamespace) -> Options:
         reconnect_failed=checked.callback("reconnect_failed", given.reconnect_failed),
         num_workers=sys.maxsize if workers is None else checked.count("num_workers", workers, 1),
         pooler=pooler,
-        keeps_idle=given.keeps_idle,
+        most_idle=checked.MAX_COUNT if given.keeps_idle else 0,
         family=given.family,
     )
 

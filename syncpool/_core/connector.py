@@ -49,7 +49,7 @@ class Connector:
             options.min_size,
             options.max_size,
             breaker,
-            options.keeps_idle,
+            options.most_idle,
             options.queue_target,
             options.label_limits,
         )
@@ -147,6 +147,13 @@ class Connector:
             entry.resource.cut(reason, why)
             self._remove(holder, entry, reason)
 
+    def let_go(self, holder: Waiter[Session]) -> None:
+        """Free the room of a connection that stays open, and is now its holder's to close."""
+        if (entry := holder.entry) is not None:
+            entry.resource.watchers.clear()
+            entry.resource.is_detached = True
+            self._remove(holder, entry, CloseReason.CLOSED_BY_BORROWER)
+
     def suspect(self, reason: CloseReason | None, generation: int) -> None:
         """Act on a connection that has died, or with no `reason`, has been refused a write."""
         self.state.suspect(Clock.now(), may_be_restarting=reason is not None)
@@ -170,9 +177,9 @@ class Connector:
             return CloseReason.POOL_CLOSED
         if entry.generation != self.state.generation:
             return CloseReason.DRAINED
-        if not self.options.keeps_idle:
-            return CloseReason.IDLE
-        return CloseReason.LIFETIME if now >= entry.expires_at else CloseReason.RESIZED
+        if now >= entry.expires_at:
+            return CloseReason.LIFETIME
+        return CloseReason.RESIZED if self.state.size > self.state.max_size else CloseReason.IDLE
 
     def _remove(self, holder: Waiter[Session], entry: Entry[Session], reason: CloseReason) -> None:
         now = Clock.now()
@@ -192,6 +199,11 @@ class Connector:
         level = logging.INFO if detail else logging.DEBUG
         self.reporter.log(level, f"closed a connection: {reason}" + (f" ({detail})" if detail else ""))
         self.reporter.emit(EventKind.CLOSE, now - entry.created_at, reason=reason, message=detail)
+        for watcher in list(entry.resource.watchers):
+            try:
+                watcher.connection_closed()
+            except Exception:
+                logger.exception("pool %r: a listener failed on a closed connection", self.reporter.name)
 
     def _run(self, attempt: Attempt) -> None:
         state, go, is_current_process = self.state, self._go, fork.process_mark()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
+from .._postgres.release import resets_inline
 from .._psycopg.connection import PooledConnection, take_checkout
-from .._psycopg.lending import pool_of, was_closed
+from .._psycopg.lending import checkout_of, live_session, pool_of, was_closed
 from .._runtime.scope import Scope, current_scope
 from . import scoping
-from .checkout import CallSite, CheckoutOptions
+from .checkout import CallSite, Checkout, CheckoutOptions
 
 
 class Acquirer(Protocol):
@@ -72,6 +75,24 @@ def roll_back_and_return(conn: PooledConnection) -> None:
     if not (checkout := take_checkout(conn)):
         raise returned_twice(conn)
     checkout.lender.release(conn, checkout, False)
+
+
+def end_early(conn: Any) -> Callable[[bool], None] | None:
+    """Return a function that commits or rolls back with the reset, and leaves the connection only to return.
+
+    Return None if the reset can't go along.
+    """
+    checkout, session = checkout_of(conn), live_session(conn)
+    if session is None or session.is_sandbox or not resets_inline(checkout.session, checkout.lender.options):
+        return None
+    return partial(checkout.lender.end_work, conn, checkout)
+
+
+def detach(conn: Any) -> None:
+    """Take a connection out of its pool, and leave it open until its borrower closes it."""
+    if isinstance(checkout := checkout_of(conn), Checkout) and live_session(conn):
+        lender: Any = checkout.lender
+        lender.connector.let_go(checkout)
 
 
 def returned_twice(conn: PooledConnection) -> ValueError:

@@ -80,6 +80,13 @@ def drain(pool: LocalPool) -> None:
     pool.connector.discard_retired()
 
 
+def rest(pool: LocalPool) -> None:
+    """Leave the server until the next checkout: idle connections now, and the others as they come back."""
+    pool.state.rest()
+    pool.source.rest()
+    pool.connector.discard_retired()
+
+
 def shut_down(pool: LocalPool, grace: float) -> None:
     connector, state, deadline = pool.connector, pool.state, Clock.now() + grace
     state.close()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
+from .._runtime.clock import Clock
 from ..events import CloseReason, EventKind
 from .checkout import Checkout, loans
 from .connector import Connector
@@ -47,6 +49,18 @@ def reclaim_abandoned(connector: Connector, now: float) -> None:
             connector.reporter.log(logging.INFO, f"{message} Holder: {holder.describe()}")
         else:
             _report(connector, holder, now - holder.lent_at, message)
+
+
+def report_collected(checkout: Any, holder: str) -> None:
+    """Report a loan that is being returned only because `holder` has been garbage-collected."""
+    if isinstance(checkout, Checkout) and checkout.lent_at is not None and not checkout.is_reported:
+        lender: Any = checkout.lender
+        if lender.is_current_process():
+            problem = (
+                f"a connection was never returned: {holder} was garbage-collected, and any open transaction "
+                "rolled back. Close it, as a `with` block does."
+            )
+            _report(lender.connector, checkout, Clock.now() - checkout.lent_at, problem)
 
 
 def cut_loan(connector: Connector, checkout: Checkout, why: str) -> None:

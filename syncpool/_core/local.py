@@ -136,6 +136,8 @@ class LocalPool:
             now = Clock.now()
             if session.invalid_reason or not self.state.give_back(checkout, now):
                 self.connector.put_back(checkout, now)
+                if session.is_detached:
+                    session.close()
         except BaseException:
             self._abort(conn, checkout)
             raise
@@ -146,6 +148,23 @@ class LocalPool:
             if checkout.is_reported:
                 leaks.report_late_return(self.connector, checkout, held)
             self.reporter.emit(EventKind.RETURN, held, label=checkout.options.label)
+        if failure is not None:
+            try:
+                raise failure
+            finally:
+                del failure  # its traceback holds this frame
+
+    def end_work(self, conn: PooledConnection, checkout: Checkout, commit: bool) -> None:
+        """Do the part of `release` that needs the server, and leave the loan to be returned."""
+        troubles: list[Exception] = []
+        try:
+            disarm(conn)
+            failure = self._clean_up(checkout, conn, commit, troubles)
+        except BaseException:
+            self._abort(conn, checkout)
+            raise
+        while troubles:
+            report_failed_reset(self.connector, troubles.pop(0))
         if failure is not None:
             try:
                 raise failure

@@ -95,6 +95,9 @@ class ServerSource:
         """Return why loans aren't coming back, if the server is to blame, or else an empty string."""
         return ""
 
+    def rest(self) -> None:
+        """Close any connection of the source's own, as if the pool had long been unused."""
+
     def stop(self) -> list[threading.Thread]:
         """Tell the source's threads that the pool has closed, and return them."""
         return []

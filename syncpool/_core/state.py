@@ -42,7 +42,7 @@ class PoolState(Generic[Resource]):
         min_size: int,
         max_size: int,
         breaker: CircuitBreaker,
-        keeps_idle: bool = True,
+        most_idle: float = math.inf,
         queue_target: float = math.inf,
         label_limits: Mapping[str, int] | None = None,
     ) -> None:
@@ -61,7 +61,9 @@ class PoolState(Generic[Resource]):
         self._waiters: deque[Waiter[Resource]] = deque()
         self._attempts: set[Attempt] = set()
         self._breaker = breaker
-        self._keeps_idle = keeps_idle
+        self._most_idle = most_idle
+        #: `min_size` is set aside until the next checkout.
+        self._is_resting = False
         self._counters = Counters()
         self._loans_at_last_connect = -1
         self._overload = OverloadDetector(queue_target)
@@ -147,6 +149,7 @@ class PoolState(Generic[Resource]):
         with self._lock:
             waiter.event = event
             waiter.refusal = None
+            self._is_resting = False
             if self.take(waiter) or self.closed:
                 return True
             waiters = self._waiters
@@ -189,7 +192,7 @@ class PoolState(Generic[Resource]):
         try:
             self._lock.acquire()
             is_surplus = len(self._entries) > self.max_size or not (
-                self._keeps_idle or self._is_awaited(holder)
+                len(self._idle) < self._most_idle or self._is_awaited(holder)
             )
             # No call comes between these tests and the handover: close() may run in a signal handler.
             entry = holder.entry
@@ -351,7 +354,7 @@ class PoolState(Generic[Resource]):
             if self.closed or len(self._entries) + len(self._attempts) >= self.max_size:
                 return False
             is_used = self._counters.loans > self._loans_at_last_connect
-            refills = (refill_unused or is_used) and self._breaker.may_refill(now)
+            refills = (refill_unused or is_used) and not self._is_resting and self._breaker.may_refill(now)
             size = max(floor, self.min_size if refills else 0)
             wanted = min(max(self._unprovided(now), size - len(self._entries)), self._breaker.window)
             counted = [
@@ -443,6 +446,12 @@ class PoolState(Generic[Resource]):
             for entry in self._entries.copy():
                 if entry.generation < following and cut_at < entry.cut_at:
                     entry.cut_why, entry.cut_at = why, cut_at
+
+    def rest(self) -> None:
+        """Retire every connection, and open no other until a caller waits for one."""
+        with self._lock:
+            self._is_resting = True
+            self.retire()
 
     def cut_sooner(self, holder: Waiter[Resource], now: float, because: str) -> None:
         """Have the holder's loan cut now, if it is to be cut later. `because` is added to the reason."""

@@ -33,6 +33,8 @@ STALL_CHECK = STALL / 2
 INTERVALS_IN_USE = 5
 #: Asks for a round, with nobody waiting for it.
 _ALARM = object()
+#: Says that the pool is no longer in use.
+_REST = object()
 
 
 @dataclass
@@ -84,6 +86,10 @@ class PrimaryMonitor:
 
     def ask_for_round(self) -> None:
         self._worker.wake(_ALARM)
+
+    def rest(self) -> None:
+        if self._worker.thread:
+            self._worker.wake(_REST)
 
     def await_round(self, deadline: float, target: Target | None = None) -> bool:
         """Ask for a round, and wait until it ends or `deadline` passes. Return False if none is coming."""
@@ -214,6 +220,8 @@ class PrimaryMonitor:
     def _receive(self, message: object) -> None:
         if message is _ALARM:
             self._is_alarmed = True
+        elif message is _REST:
+            self._used_at, self._loans = -math.inf, self._pool.state.snapshot().counters.loans
         elif isinstance(message, Task) and isinstance(message.key, SilenceWatch):
             self.stalls.finish(message)
         elif isinstance(message, Task):

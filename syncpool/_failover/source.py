@@ -122,6 +122,9 @@ class PrimarySource(ServerSource):
     def explain_full(self) -> str:
         return self.monitor.stalls.explanation
 
+    def rest(self) -> None:
+        self.monitor.rest()
+
     def stop(self) -> list[threading.Thread]:
         return self.monitor.stop()
 

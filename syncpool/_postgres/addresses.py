@@ -74,4 +74,4 @@ def look_up(entry: Address) -> list[Address]:
 def aimed(target: Target, address: Address) -> Target:
     """Return a target for this address alone. It keeps the name, for TLS and the password file."""
     pin = {"host": address.host, "hostaddr": address.ip, "port": address.port, "target_session_attrs": "any"}
-    return Target(target.conninfo, target.kwargs | pin, target.effective | pin)
+    return Target(target.conninfo, target.kwargs | pin, target.effective | pin, origin=target.origin)

@@ -64,11 +64,13 @@ class Dialer:
         self._logins.end_pauses()
 
     def _open(self, target: Target, admit: Admit | None, on_login: OnLogin | None) -> Session:
-        conn = self._logins.log_in(target)
+        origin = target.origin
+        conn = origin.connect() if origin is not None and origin.connect else self._logins.log_in(target)
         try:
             if on_login:
                 on_login(SetUp(conn.pgconn))
             session = connect.new_session(conn, target, self._options)
+            session.login_notes = None if origin is None else origin.notes
             if admit:
                 admit(session)
         except BaseException:

@@ -143,6 +143,18 @@ def position(conn: psycopg.Connection[Any]) -> Position:
     return Position(int(cluster), int(timeline, 16), end_of_last_record(int(lsn), int(page), int(segment)))
 
 
+def has_replayed(conn: psycopg.Connection[Any], token: Position) -> bool:
+    """Ask a standby whether it has reached a position."""
+    answer = ask(conn, _BY_WAL)
+    return is_reached(identity.read(answer), int(protocol.first_row(answer)[-2] or 0), token)
+
+
+def is_reached(server: Identity, replayed: int, token: Position) -> bool:
+    """Return whether a server that has replayed this much shows all that the token stands for."""
+    is_same = server.refusal == identity.STANDBY and (server.cluster, server.timeline) == token[:2]
+    return is_same and replayed >= token.lsn
+
+
 def end_of_last_record(insert_lsn: int, page: int, segment: int) -> int:
     """Return where the last WAL record ends.
 

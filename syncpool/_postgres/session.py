@@ -14,7 +14,6 @@ from psycopg.pq.abc import PGresult
 
 from .._options import Pooler
 from .._psycopg import protocol
-from .._psycopg.connection import PooledConnection
 from .._psycopg.lending import session_of
 from .._psycopg.local_settings import LocalSettings
 from .._psycopg.session import DriverSession
@@ -50,15 +49,18 @@ class Session(DriverSession):
         "_silence_limit",
         "_users_at_cut",
         "backend_pid",
+        "is_detached",
         "is_pinned",
         "last_response_at",
         "loan_names",
+        "login_notes",
         "pending_result",
         "pooler",
         "probe_sql",
         "reset",
         "socket",
         "undo",
+        "watchers",
     )
 
     def __init__(
@@ -94,6 +96,11 @@ class Session(DriverSession):
         #: Behind a transaction pooler: the pool's `settings`, as given and as a transaction sets them.
         self._pool_settings: Mapping[str, str] = {}
         self._pool_local: LocalSettings | None = None
+        #: It has left the pool on loan, and is closed at the return.
+        self.is_detached = False
+        #: What an integration has noted at the login, and those of its objects that hear of the close.
+        self.login_notes: Any = None
+        self.watchers: weakref.WeakSet[Any] = weakref.WeakSet()
         _sessions[self] = None
 
     @property
@@ -370,7 +377,7 @@ def _steps_for(settings: Mapping[str, str | None]) -> tuple[bytes, ...]:
     return (apply_sql(settings), DISCARD_PLANS) if has_own_plans else (apply_sql(settings),)
 
 
-def lent_session(conn: PooledConnection) -> Session:
+def lent_session(conn: Any) -> Session:
     """Return the session of a connection object that has just been lent."""
     session = session_of(conn)
     assert isinstance(session, Session)

@@ -6,7 +6,7 @@ from typing import Any
 
 import psycopg
 
-from .._psycopg import outcome, protocol
+from .._psycopg import following, outcome, protocol
 from .._psycopg.lending import is_in_use, live_session
 from .._psycopg.session import DriverSession
 from .._psycopg.traces import Traces
@@ -17,7 +17,7 @@ from ..errors import ConnectionRejected
 from .baseline import leftovers, read_baseline
 from .custom_settings import custom_names
 from .release import MIN_CLEANUP_TIME
-from .session import lent_session
+from .session import lent_session as lent_session
 
 #: State that the server can't be asked about.
 _UNLISTED = {"prepare", "seed", "dblink"}
@@ -33,6 +33,46 @@ def forget_traces(conn: object) -> None:
     """Stop counting what the loan has done so far, which is done again for each loan."""
     if session := live_session(conn):
         session.statements.drop_traces()
+
+
+def is_lasting(conn: object) -> bool:
+    """Return whether the SQL of a loan itself shows state that outlives a transaction."""
+    session = live_session(conn)
+    return session is not None and (traces := session.statements.traces) is not None and traces.is_certain
+
+
+def is_changed(conn: object) -> bool:
+    """Return whether a loan may have settings, locks, adapters or the like that its return will clear."""
+    session = live_session(conn)
+    traces = session and session.statements.traces
+    return bool(traces and traces.has_any) or "adapters" in vars(conn)
+
+
+def keep_settings(conn: Any) -> tuple[dict[str, str], bool]:
+    """Commit, and make the settings that a loan's SQL has made its defaults, under those of its scope.
+
+    Return them, and whether they are known to be all that the SQL has left.
+    """
+    traces, session = traces_of(conn), lent_session(conn)
+    names, made, is_all = traces.session_names | traces.local_names, {}, True
+    if (names or traces.calls) and session.pgconn.transaction_status != protocol.INERROR:
+        found, is_all = _read_settings(conn, session, traces)
+        given = normalized({**session.statements.pool_settings, **session.settings})
+        # A pooler makes some settings of its own, and other clients leave some.
+        is_own = not session.is_shared and not session.is_sandbox
+        made = {
+            name: value
+            for name, value in found.items()
+            if name in names or (is_own and name not in session.loan_names and value != given.get(name, ""))
+        }
+    is_all = is_all and "" not in names and not held(conn)
+    conn.commit()
+    if is_all:
+        forget_traces(conn)
+    if made:
+        traces.settings_left()
+        following.set_defaults(conn, made)
+    return made, is_all
 
 
 def held(conn: Any) -> list[str]:

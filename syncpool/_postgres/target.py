@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import typing
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,19 @@ _KEEPALIVES = {"keepalives_idle": 10, "keepalives_interval": 2, "keepalives_coun
 _QUEUE_TIME = "queue time"
 
 
+class LoginArguments(dict[str, Any]):
+    """What an integration's `kwargs` function returns, where it has more to say than arguments."""
+
+    def __init__(
+        self, kwargs: Mapping[str, Any], notes: object, connect: Callable[[], Any] | None = None
+    ) -> None:
+        super().__init__(kwargs)
+        #: Becomes the session's `login_notes`.
+        self.notes = notes
+        #: Makes the connection in the pool's place.
+        self.connect = connect
+
+
 @dataclass(repr=False)
 class Target:
     """The arguments for one connect."""
@@ -33,6 +47,7 @@ class Target:
     read_at: float = 0.0
     #: More servers to try with the same login, as (host, IP address, port).
     also: tuple[tuple[str, str, str], ...] = ()
+    origin: LoginArguments | None = None
 
     @property
     def connect_timeout(self) -> float:
@@ -87,6 +102,7 @@ def build_target(conninfo: object, kwargs: object, options: Options) -> Target:
     """Return the checked arguments for one connect, with our defaults filled in."""
     target = _with_defaults(conninfo, kwargs, options)
     check_parameters(target.conninfo, target.kwargs)
+    target.origin = kwargs if isinstance(kwargs, LoginArguments) else None
     return target
 
 

@@ -109,6 +109,9 @@ class PooledConnection(psycopg.Connection[Any]):
     _scope: Scope | None = None
     _also_told: Scope | None = None
     _first_settings: Mapping[str, str] = MappingProxyType({})
+    #: Settings that the scope's prevail over, and whether the scope is left out just now.
+    _defaults: Mapping[str, str] = MappingProxyType({})
+    _is_apart = False
     #: Set inside `run()`.
     _commit_watch: outcome.CommitWatch | None = None
     #: The last BEGIN that was sent by itself, and any `protocol.bookmark` that was taken after it.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import psycopg
@@ -24,7 +25,7 @@ def attach(conn: Any, scope: Scope) -> None:
 
 def catch_up(conn: Any, session: DriverSession) -> Sequence[bytes]:
     """Bring a loan under the settings that are now in force. Return what must be sent for that at once."""
-    scope, origin = current_scope(), conn._scope
+    scope, origin = (None, None) if conn._is_apart else (current_scope(), conn._scope)
     if (scope is None and origin is None and not session.is_following) or conn._pool is None:
         return ()
     if scope is not None and scope.unit.losses:
@@ -41,7 +42,24 @@ def catch_up(conn: Any, session: DriverSession) -> Sequence[bytes]:
         # The loan's own settings prevail over the blocks that were open at its checkout, not later ones.
         later = {name: value for name, value in wanted.items() if conn._first_settings.get(name) != value}
         wanted = {**wanted, **normalized(own), **later}
-    return session.change_settings(wanted)
+    return session.change_settings({**conn._defaults, **wanted})
+
+
+@contextmanager
+def apart_from_scope(conn: Any) -> Iterator[None]:
+    """Keep the scope's settings from a loan's statements, and the loan's commits from the scope."""
+    conn._is_apart = True
+    try:
+        yield
+    finally:
+        del conn._is_apart
+
+
+def set_defaults(conn: Any, settings: Mapping[str, str]) -> None:
+    """Have a loan run under these settings, except where its scope has others."""
+    conn._defaults = settings
+    conn._session.follow_scope()
+    catch_up(conn, conn._session)
 
 
 def go_back_for_cursor(session: DriverSession, name: bytes) -> Sequence[bytes]:
@@ -63,7 +81,7 @@ def refuse_after_loss(unit: Scope, family: object) -> None:
 
 def note_commit(conn: Any, session: DriverSession) -> None:
     """Record that the loan has committed a write, or may have."""
-    if not conn._read_only:
+    if not (conn._read_only or conn._is_apart):
         for scope in {current_scope(), conn._scope, conn._also_told}:
             if scope is not None:
                 scope.note_commit(session.family, conn)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import psycopg
+from psycopg.adapt import AdaptersMap
 
 from .._runtime.scope import Scope
 from ..events import CloseReason
@@ -86,6 +87,30 @@ def note_loss(conn: PooledConnection, reason: CloseReason) -> None:
 def make_read_only(conn: PooledConnection) -> None:
     """Have the loan's transactions begin read-only, with no I/O."""
     vars(conn).update(template.READ_ONLY)
+
+
+def attributes_since(conn: Any, before: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what has been set on a connection object since its attributes were `before`."""
+    left_out = (*template.LINKS, *template.COPIES, "_last_begin", "_is_apart", "_defaults")
+    changed = {
+        name: value
+        for name, value in vars(conn).items()
+        if name not in left_out and before.get(name, before) is not value
+    }
+    changed["_configured_handlers"] = tuple(conn._notice_handlers), tuple(conn._notify_handlers)
+    if "adapters" in changed:
+        changed["_adapters"] = AdaptersMap(changed.pop("adapters"))
+        vars(conn)["_adapters"] = vars(conn).pop("adapters")
+    if (limits := (conn.prepare_threshold, conn.prepared_max)) != conn._prepared.configured_limits:
+        changed["_limits"] = limits
+    return changed
+
+
+def set_attributes(conn: Any, attributes: Mapping[str, Any]) -> None:
+    """Give a new loan what `attributes_since` has returned for an earlier one of the same session."""
+    vars(conn).update(attributes)
+    if "_limits" in attributes:
+        conn.prepare_threshold, conn.prepared_max = attributes["_limits"]
 
 
 def session_of(conn: PooledConnection) -> DriverSession | None:

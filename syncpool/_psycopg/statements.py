@@ -67,7 +67,7 @@ class Statements(PrepareManager):
         #: A loan has called currval() or lastval(), so others will.
         self.reads_sequences = False
         self._transcript: list[bytes] | None = None
-        self._configured_limits = self.prepare_threshold, self.prepared_max
+        self.configured_limits = self.prepare_threshold, self.prepared_max
         #: The settings that a RESET must go back to, other than the loan's own.
         self.pool_settings: Mapping[str, str] = {}
 
@@ -297,13 +297,13 @@ class Statements(PrepareManager):
 
     def set_up_ended(self) -> None:
         """Keep the limits that `configure` has chosen, for every loan to start from."""
-        self._configured_limits = self.prepare_threshold, self.prepared_max
+        self.configured_limits = self.prepare_threshold, self.prepared_max
         self.detach()
         self.loan_ended()
 
     def detach(self) -> None:
         """Forget what a connection object has set, and the statement that it sent last."""
-        self.prepare_threshold, self.prepared_max = self._configured_limits
+        self.prepare_threshold, self.prepared_max = self.configured_limits
         self.last = NOTHING
 
     def loan_ended(self) -> None:

@@ -26,6 +26,8 @@ class Traces:
         self.has_lock = False
         #: Queries that call functions which the pool can't see into.
         self.calls: list[bytes] = []
+        #: Some SQL, if only a listener's, may have left something.
+        self.has_any = False
 
     @property
     def is_certain(self) -> bool:
@@ -46,6 +48,7 @@ class Traces:
 
     def note(self, sql: bytes, effects: Effects, changes: list[Change]) -> None:
         """Take in a statement that is about to be sent."""
+        self.has_any |= bool(changes or effects.calls or effects.leftovers)
         self.leftovers.update(effects.leftovers)
         self.has_lock = (self.has_lock or "lock" in effects.leftovers) and not effects.unlocks
         is_call = effects.calls and self.has_every_call and sql not in self.calls

@@ -116,6 +116,14 @@ class ReplicaMonitor:
             replica.source.forget_lag()
         self.sampler.inbox.put(CHECK_NOW)
 
+    def rest(self) -> None:
+        """Stop the checks, and close their connections, until the router is used again."""
+        with self._lock:
+            self.is_awake = False
+        for worker in self._workers:
+            if worker.thread:
+                worker.wake()
+
     def stop(self) -> None:
         """Wait briefly for the threads, which end because the pools are closed."""
         self._check_now()

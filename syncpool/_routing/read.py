@@ -11,8 +11,8 @@ from .._core.checkout import CallSite, CheckoutOptions, binding_deadline
 from .._core.context import roll_back_and_return
 from .._core.validation import LEAST_PROBE_TIME, MAX_PROBE_TIMEOUT
 from .._postgres.pinning import pin
-from .._postgres.positions import Position
-from .._postgres.server import STANDBY, Identity
+from .._postgres.positions import Position, is_reached
+from .._postgres.server import Identity
 from .._psycopg.connection import PooledConnection
 from .._psycopg.lending import make_read_only
 from .._runtime.clock import Clock
@@ -70,7 +70,7 @@ class Read:
         # The generation is read first. If it is the same after the checkout, the status was of that server.
         generation, status, is_full = state.generation, replica.source.status, state.is_full
         assert status.identity is not None
-        if after is not None and not _has_replayed(status.identity, status.lag.replayed, after):
+        if after is not None and not is_reached(status.identity, status.lag.replayed, after):
             if is_full or status.lag.snapshot:  # a snapshot can't be compared with a token
                 return "behind_token"
             if reason := _ask_about(replica, status.identity, after, deadline):
@@ -143,18 +143,13 @@ class Read:
         return conn
 
 
-def _has_replayed(server: Identity, replayed: int, token: Position) -> bool:
-    is_same = server.refusal == STANDBY and (server.cluster, server.timeline) == token[:2]
-    return is_same and replayed >= token.lsn
-
-
 def _ask_about(replica: Replica, server: Identity, token: Position, deadline: float) -> Fallback | None:
     """Ask the server how far it has replayed. Return why it can't serve the token, or None if it can."""
     progress = ask_through_pool(replica.local, min(_halfway_to(deadline), Clock.now() + MAX_PROBE_TIMEOUT))
     if progress is None or not replica.source.is_still(server, progress.server.started):
         return "unavailable"
     replica.source.note_replayed(progress)
-    return None if _has_replayed(progress.server, progress.lsn, token) else "behind_token"
+    return None if is_reached(progress.server, progress.lsn, token) else "behind_token"
 
 
 def _halfway_to(deadline: float) -> float:

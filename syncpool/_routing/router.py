@@ -7,6 +7,7 @@ import itertools
 import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Generic, cast, get_args
@@ -23,7 +24,7 @@ from .._postgres import positions
 from .._psycopg.lending import checkout_of, is_in_use, pool_of
 from .._runtime.clock import Clock
 from .._runtime.scope import SettingsBlock, Write, current_scope
-from ..errors import PoolTimeout
+from ..errors import NoReplica, PoolTimeout
 from ..events import Listener
 from ..metrics import Fallback, RouterMetrics, ServerMetrics
 from ..pool import Conn, ConnectionPool, checkout_context, handle_of
@@ -40,6 +41,7 @@ MAX_REPLICAS = 64
 _WITHHELD_FOR = 60.0
 #: How long to wait for a connection, to learn a write's position. After that, reads go to the primary.
 _POSITION_WAIT = 0.1
+_REPLAY_POLL = 0.005
 Conninfo = str | Callable[[], str]
 _numbers = itertools.count(1)
 
@@ -309,6 +311,30 @@ def token_for(router: Router[Any], write: Write | None) -> tuple[str, int] | Non
     """Return the token of a write, and the seconds for which it matters. None if those are over."""
     position = router._position_of(write)
     return position and (token.write(position), router._write_lifetime)
+
+
+def await_write(router: Router[Any], conn: psycopg.Connection[Any], write: Write | None) -> None:
+    """Wait until the server of a loan shows a write that is later than its checkout. Raises `NoReplica`."""
+    if pool_of(conn) is router.pool or (position := router._position_of(write)) is None:
+        return
+    deadline = within_deadline(Clock.now() + router.pool.timeout)
+    while position == positions.PRIMARY_ONLY or not positions.has_replayed(conn, position):
+        if position == positions.PRIMARY_ONLY or Clock.now() >= deadline:
+            raise NoReplica(
+                f"router {router.name!r}: this connection's replica lacks a write that was committed after "
+                "the checkout, so the read was not run. End its transaction after a write, and read again."
+            )
+        time.sleep(_REPLAY_POLL)
+
+
+def pools_of(router: Router[Any]) -> list[ConnectionPool[Any]]:
+    return [router.pool, *router._replicas]
+
+
+def stop_checks(router: Router[Any]) -> None:
+    """Stop measuring the replicas until the router is used again."""
+    if monitor := router._handle.existing():
+        monitor.rest()
 
 
 def _check_arguments(replicas: object, options: Mapping[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """An engine over a pool."""
 
-import gc
 import ipaddress
 import json
 from contextlib import ExitStack
@@ -13,7 +12,6 @@ import sqlalchemy as sa
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 from psycopg.rows import dict_row
-from psycopg.types import TypeInfo
 from psycopg.types.json import Jsonb
 from psycopg.types.string import TextLoader
 from sqlalchemy import orm, text
@@ -22,7 +20,8 @@ from sqlalchemy.dialects.postgresql import HSTORE, JSON, JSONB
 import syncpool
 from syncpool.sqlalchemy import create_engine, engine_options
 
-from .helpers import PATIENCE, assert_whole, ids, in_thread, one, run_python, sleeping, terminate, until
+from ..helpers import PATIENCE, assert_whole, ids, in_thread, one, run_python, sleeping, terminate
+from .conftest import scalar
 
 pytestmark = pytest.mark.usefixtures("table")
 PID = text("select pg_backend_pid()")
@@ -37,11 +36,6 @@ class Row(Base):
     __tablename__ = "t"
     id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
     later: orm.Mapped[int | None]
-
-
-def scalar(engine, query):
-    with engine.connect() as conn:
-        return conn.scalar(text(query) if isinstance(query, str) else query)
 
 
 def test_the_orm_works_from_many_threads_whatever_the_pools_kwargs(make_pool, server):
@@ -138,16 +132,6 @@ def test_a_connection_that_dies_idle_or_on_loan_costs_no_slot(pool, server):
     assert_whole(pool)
 
 
-def test_an_abandoned_or_detached_connection_comes_back_uncommitted(pool, server, caplog):
-    engine = create_engine(pool).execution_options(isolation_level="SERIALIZABLE")
-    engine.connect().execute(INSERT)
-    until(lambda: gc.collect() >= 0 and not pool.metrics().in_use)
-    with engine.connect() as conn:
-        conn.detach()
-        conn.execute(INSERT)
-    assert (ids(server), pool.metrics().in_use, pool.metrics().connects, caplog.text) == ([], 0, 1, "")
-
-
 def test_a_commit_lost_in_flight_is_unknown(make_pool, relay, server):
     server.sql(
         "create or replace function dawdle() returns trigger language plpgsql "
@@ -224,17 +208,6 @@ def test_a_connect_listeners_set_holds_for_every_loan_of_its_engine_alone(pool, 
     assert (pool.metrics().connects, caplog.messages) == (1, [])
 
 
-def test_a_listener_that_registers_a_type_is_reported_once_even_if_added_late(pool, caplog):
-    engine = create_engine(pool)
-    for _ in range(5):
-        scalar(engine, PID)
-    sa.event.listen(engine, "connect", lambda conn, record: TypeInfo.fetch(conn, "t").register(conn))
-    for _ in range(30):
-        scalar(engine, PID)
-    [warning] = caplog.messages
-    assert "['t']" in warning and "'configure'" in warning
-
-
 def test_a_do_connect_listener_that_changes_the_arguments_is_refused(pool):
     engine = create_engine(pool)
 
@@ -254,6 +227,8 @@ def test_what_the_engine_cannot_honour_is_refused(make_pool):
         create_engine("postgresql://app:sesame@db.invalid")
     with pytest.raises(ValueError, match="close_returns"):
         create_engine(make_pool(close_returns=True))
+    with pytest.raises(TypeError, match="replica=True needs a syncpool"):
+        create_engine(make_pool(), replica=True)
     options = engine_options(make_pool()) | {"url": "postgresql+syncpool://db.invalid"}
     with pytest.raises(TypeError, match="would ignore its URL"):
         sa.create_engine(**options).connect()

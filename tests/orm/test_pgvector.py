@@ -1,12 +1,11 @@
 """pgvector's real Python package under an engine. A text type stands in for the server's extension."""
 
 import json
-import re
 import textwrap
 
 import pytest
 
-from .helpers import ROOT, run_python
+from ..helpers import run_python
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +26,7 @@ logging.getLogger("syncpool").addHandler(handler)
 for _ in range(20):
     with engine.connect() as conn:
         vectors.append(conn.scalar(sqlalchemy.text("select '[1,2,3]'::vector")).to_list())
-pool.close()
+engine.dispose()
 print(json.dumps([vectors, warnings]))
 """
 
@@ -47,19 +46,23 @@ def warnings_of(server):
     server.sql("drop type vector cascade")
 
 
-def test_the_usual_listener_works_and_gets_one_warning_that_names_configure(warnings_of):
-    [warning] = warnings_of("""
-        import os, sqlalchemy, syncpool
+@pytest.mark.parametrize("kind", ["url", "shared"])
+def test_the_usual_listener_runs_once_and_works_for_every_loan(warnings_of, kind):
+    make = {
+        "url": 'sqlalchemy.create_engine("postgresql+syncpool://", connect_args={"conninfo": url})',
+        "shared": "syncpool.sqlalchemy.create_engine(syncpool.ConnectionPool(url))",
+    }
+    program = f"""
+        import logging, os, sqlalchemy, syncpool
         from pgvector.psycopg import register_vector
 
-        pool = syncpool.ConnectionPool(os.environ["DATABASE_URL"])
-        engine = syncpool.sqlalchemy.create_engine(pool)
-        sqlalchemy.event.listen(engine, "connect", lambda conn, record: register_vector(conn))
-    """)
-    assert "'vector'" in warning and "'configure'" in warning
+        url, calls = os.environ["DATABASE_URL"], []
+        engine = {make[kind]}
 
-
-def test_the_manuals_configure_works_for_every_loan_without_a_warning(warnings_of):
-    manual = (ROOT / "docs/sqlalchemy.rst").read_text()
-    [recipe] = re.findall(r"^Pass ``register_vector``.*::\n((?:(?:    .*)?\n)+)", manual, re.MULTILINE)
-    assert warnings_of(recipe) == []
+        @sqlalchemy.event.listens_for(engine, "connect")
+        def connect(conn, record):
+            register_vector(conn)
+            assert not calls
+            calls.append(conn)
+    """
+    assert warnings_of(program) == []
