@@ -33,6 +33,7 @@ PARTS = {
     "replica": "speed:replica",
     "trips": "speed:trips",
     "cpu": "cpu:shares",
+    "instructions": "instructions:per_request",
     "exporters": "exporters:overhead",
     "scale": "scale:ten_times_larger",
     "script": "scale:script",

@@ -34,6 +34,16 @@ class Bench:
     def link(self) -> Link:
         return self._stack.enter_context(calibrated(self.server))
 
+    @cached_property
+    def tenant_role(self) -> str:
+        """A role that sees the items only while ``app.tenant`` is ``acme``. It has the server's password."""
+        self.server.sql(
+            f"create role shop login password '{self.server.password}'; grant select on items to shop;"
+            "alter table items enable row level security;"
+            "create policy own_rows on items using (current_setting('app.tenant', true) = 'acme')"
+        )
+        return "shop"
+
     def scaled(self, count: int) -> int:
         """Multiply a number of repeats by the run's effort."""
         return max(1, round(count * self._effort))

@@ -19,15 +19,11 @@ from sqlalchemy.pool import QueuePool
 import syncpool
 
 from .bench import ITEMS
+from .resets import reset
 
 SQL = "select %s::int"
 READ = "select stock from items where id = %s"
 WRITE = "update items set stock = stock + 1 where id = %s returning stock"
-# The cheapest reset that leaves nothing behind: unlike DISCARD ALL, it keeps prepared statements.
-RESET = (
-    b"close all; set session authorization default; reset all; unlisten *; "
-    b"select pg_advisory_unlock_all(); discard temp; discard sequences"
-)
 
 
 @dataclass
@@ -44,12 +40,6 @@ class Contender:
         """One transaction in five updates a row, and the others read one."""
         key = random.randrange(ITEMS)
         self.transaction(READ if key % 5 else WRITE, key)
-
-
-def reset(conn: psycopg.Connection[Any]) -> None:
-    """Reset the session in one message, with no cursor and no switch to autocommit."""
-    conn.pgconn.send_query(RESET)
-    conn.wait(generators.execute(conn.pgconn))
 
 
 def _named(peer: str, safe: bool) -> str:

@@ -16,6 +16,8 @@ from .contenders import new_syncpool
 from .speed import SIZE, compare
 from .timing import Work
 
+SOURCES = ("syncpool", "QueuePool, pre-ping", "QueuePool, bare")
+
 
 class Base(DeclarativeBase):
     pass
@@ -32,18 +34,23 @@ def _read(engine: Engine) -> None:
         session.get_one(Item, 7)
 
 
+def reader(source: str, conninfo: str, stack: ExitStack) -> Work:
+    """Return the transaction, on one of `SOURCES`."""
+    if source == "syncpool":
+        return partial(_read, syncpool.sqlalchemy.create_engine(new_syncpool(stack, conninfo, SIZE)))
+    engine = create_engine(
+        "postgresql+psycopg://",
+        connect_args=conninfo_to_dict(conninfo),
+        pool_size=SIZE,
+        max_overflow=0,
+        pool_pre_ping=source.endswith("pre-ping"),
+    )
+    stack.callback(engine.dispose)
+    return partial(_read, engine)
+
+
 def _rivals(conninfo: str, stack: ExitStack) -> dict[str, Work]:
-    engines = {"syncpool": syncpool.sqlalchemy.create_engine(new_syncpool(stack, conninfo, SIZE))}
-    for name, pre_ping in (("QueuePool, pre-ping", True), ("QueuePool, bare", False)):
-        engines[name] = create_engine(
-            "postgresql+psycopg://",
-            connect_args=conninfo_to_dict(conninfo),
-            pool_size=SIZE,
-            max_overflow=0,
-            pool_pre_ping=pre_ping,
-        )
-        stack.callback(engines[name].dispose)
-    return {name: partial(_read, engine) for name, engine in engines.items()}
+    return {source: reader(source, conninfo, stack) for source in SOURCES}
 
 
 def transaction(bench: Bench) -> Figures:

@@ -8,8 +8,11 @@ import re
 import signal
 import subprocess
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+
+from psycopg.conninfo import make_conninfo
 
 from testbed.gunicorn import Gunicorn
 from testbed.programs import program
@@ -18,35 +21,47 @@ from .bench import Bench, Figures
 from .timing import race
 
 SOURCES = ("syncpool", "syncpool, reset off", "psycopg_pool, bare", "psycopg_pool, safe")
+VIEWS = ("flask", "django", "django-atomic")
+WORKS = (*VIEWS, *(f"{view}-five" for view in VIEWS), "flask-production", "django-production")
 WORKERS = 2
 CLIENTS = 8
 PATH = "/items/7"
 
 
 def flask(bench: Bench) -> Figures:
-    return _requests(bench, "flask_app", "flask")
+    return _requests(bench, "flask")
 
 
 def django(bench: Bench) -> Figures:
-    return _requests(bench, "django_app", "django")
+    return _requests(bench, "django")
 
 
 def django_atomic(bench: Bench) -> Figures:
-    return _requests(bench, "django_app", "django-atomic")
+    return _requests(bench, "django-atomic")
 
 
-def _requests(bench: Bench, module: str, view: str) -> Figures:
-    def servers(conninfo: str, stack: ExitStack) -> dict[str, Gunicorn]:
-        webs = {}
-        for source in SOURCES:
-            env = {"BENCH_URL": conninfo, "BENCH_VIEW": view, "BENCH_SOURCE": source}
-            web = Gunicorn(f"benchmarks.apps.{module}:app", f"--workers={WORKERS}", env=env)
-            webs[source] = stack.enter_context(web)
-        for web in webs.values():
-            _await_workers(web)
-        return webs
+def environment(bench: Bench, work: str, source: str, conninfo: str) -> dict[str, str]:
+    """Return the variables that apps/choice.py reads."""
+    if work.endswith("production"):
+        conninfo = make_conninfo(conninfo, user=bench.tenant_role)
+    return {"BENCH_URL": conninfo, "BENCH_WORK": work, "BENCH_SOURCE": source}
 
-    pace = bench.pace(3, 4, 0.25)
+
+def _servers(
+    bench: Bench, work: str, sources: Sequence[str], conninfo: str, stack: ExitStack
+) -> dict[str, Gunicorn]:
+    app = f"benchmarks.apps.{work.partition('-')[0]}_app:app"
+    webs = {}
+    for source in sources:
+        web = Gunicorn(app, f"--workers={WORKERS}", env=environment(bench, work, source, conninfo))
+        webs[source] = stack.enter_context(web)
+    for web in webs.values():
+        _await_workers(web)
+    return webs
+
+
+def _requests(bench: Bench, work: str, sources: Sequence[str] = SOURCES, batches: int = 3) -> Figures:
+    servers, pace = partial(_servers, bench, work, sources), bench.pace(batches, 4, 0.25)
     return bench.on_both_links(lambda conninfo: race(partial(servers, conninfo), _load, pace))
 
 

@@ -1,1 +1,1 @@
-"""One-query applications for the web benchmark. The environment says how each gets its connections."""
+"""The applications of the web benchmarks. The environment says what each does, and on which pool."""

@@ -22,6 +22,7 @@ TABLES: dict[str, Callable[[Data], str]] = {
     "transactions": speed.transactions,
     "trips": costs.trips,
     "cpu": costs.cpu,
+    "instructions": costs.instructions,
     "empty": costs.empty,
     "exporters": costs.exporters,
     "scale": costs.scale,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..results import LOOPBACK
+from .speed import WORKS
 from .text import Data, ranged, rate, ratios, table
 
 
@@ -20,6 +21,15 @@ def trips(data: Data) -> str:
 def cpu(data: Data) -> str:
     rows = [[pool, *map(str, micros)] for pool, micros in data.get("cpu", {}).items()]
     return table(["µs a transaction", "Client", "Client's kernel", "Server and others", "Idle"], rows)
+
+
+def instructions(data: Data) -> str:
+    rows = []
+    for work, counts in data.get("instructions", {}).items():
+        (_, ours), (peer, theirs) = counts.items()
+        thousands = (f"{count / 1000:,.0f}" for count in (ours, theirs))
+        rows.append([WORKS[work], peer, *thousands, f"{ours / theirs:.2f}"])
+    return table(["Thousands of instructions", "Peer", "syncpool's", "The peer's", "Ratio"], rows)
 
 
 def empty(data: Data) -> str:
