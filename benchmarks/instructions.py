@@ -19,7 +19,7 @@ from testbed import new_server
 from testbed.programs import program
 
 from .bench import Bench, Figures
-from .web import WORKS, environment
+from .web import BARE, BY_HAND, WORKS, environment
 
 RECORDED = ("flask", "django", "django-atomic", "orm")
 #: The requests in the two runs. What both runs spend on starting and stopping cancels out.
@@ -29,7 +29,9 @@ _REPEAT = [sys.executable, "-m", "benchmarks.apps.repeat"]
 
 
 def _peer(work: str) -> str:
-    return "QueuePool, pre-ping" if work == "orm" else "psycopg_pool, bare"
+    if work == "orm":
+        return "QueuePool, pre-ping"
+    return BY_HAND if work.endswith("production") else BARE
 
 
 def _environment(bench: Bench, work: str, source: str) -> dict[str, str]:

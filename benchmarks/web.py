@@ -1,11 +1,13 @@
-"""Requests per second of one-query Flask and Django views, under gunicorn and wrk."""
+"""Throughput and latency of Flask and Django views, under gunicorn."""
 
 from __future__ import annotations
 
 import http.client
 import json
+import math
 import re
 import signal
+import socket
 import subprocess
 import time
 from collections.abc import Sequence
@@ -14,18 +16,22 @@ from functools import partial
 
 from psycopg.conninfo import make_conninfo
 
+from testbed.arrivals import offering, percentile, poisson
 from testbed.gunicorn import Gunicorn
 from testbed.programs import program
 
 from .bench import Bench, Figures
-from .timing import race
+from .timing import race, rounded, shuffled
 
-SOURCES = ("syncpool", "syncpool, reset off", "psycopg_pool, bare", "psycopg_pool, safe")
+BARE, SAFE, BY_HAND = "psycopg_pool, bare", "psycopg_pool, safe", "psycopg_pool, by hand"
+SOURCES = ("syncpool", "syncpool, reset off", BARE, SAFE)
 VIEWS = ("flask", "django", "django-atomic")
 WORKS = (*VIEWS, *(f"{view}-five" for view in VIEWS), "flask-production", "django-production")
 WORKERS = 2
 CLIENTS = 8
 PATH = "/items/7"
+#: Latency is measured at this share of the bare peer's capacity, in turns of this many seconds.
+LOAD, TURN = 0.7, 1.5
 
 
 def flask(bench: Bench) -> Figures:
@@ -38,6 +44,26 @@ def django(bench: Bench) -> Figures:
 
 def django_atomic(bench: Bench) -> Figures:
     return _requests(bench, "django-atomic")
+
+
+def flask_five(bench: Bench) -> Figures:
+    return _five_queries(bench, "flask-five")
+
+
+def django_five(bench: Bench) -> Figures:
+    return _five_queries(bench, "django-five")
+
+
+def django_atomic_five(bench: Bench) -> Figures:
+    return _five_queries(bench, "django-atomic-five")
+
+
+def flask_production(bench: Bench) -> Figures:
+    return _requests(bench, "flask-production", ("syncpool", BY_HAND), batches=2)
+
+
+def django_production(bench: Bench) -> Figures:
+    return _requests(bench, "django-production", ("syncpool", BY_HAND), batches=2)
 
 
 def environment(bench: Bench, work: str, source: str, conninfo: str) -> dict[str, str]:
@@ -63,6 +89,51 @@ def _servers(
 def _requests(bench: Bench, work: str, sources: Sequence[str] = SOURCES, batches: int = 3) -> Figures:
     servers, pace = partial(_servers, bench, work, sources), bench.pace(batches, 4, 0.25)
     return bench.on_both_links(lambda conninfo: race(partial(servers, conninfo), _load, pace))
+
+
+def _five_queries(bench: Bench, work: str) -> Figures:
+    sources = ("syncpool", BARE, SAFE)
+    return {**_requests(bench, work, sources, batches=2), "latency": _latency(bench, work, sources)}
+
+
+def _latency(bench: Bench, work: str, sources: Sequence[str]) -> Figures:
+    """Return each round's offered rate, and each source's p50 and p95 in ms, on the slow link."""
+    offered = []
+    pools: Figures = {source: {"p50": [], "p95": []} for source in sources}
+    with ExitStack() as stack:
+        webs = _servers(bench, work, sources, bench.link.conninfo, stack)
+        for web in webs.values():
+            _load(web, 0.25)  # opens connections and prepares statements
+        for number in range(bench.scaled(4)):
+            # The machine's speed drifts, so each round measures the capacity anew.
+            rate = LOAD * _load(webs[BARE], 0.5)
+            offered.append(rounded(rate))
+            # There is only one sequence of arrivals, so each round takes a later stretch of it.
+            start = number * TURN
+            times = [due - start for due in poisson(rate, start + TURN) if due >= start]
+            for source in shuffled(webs):
+                waits = _waits(webs[source], times)
+                for percent in (50, 95):
+                    pools[source][f"p{percent}"].append(rounded(1000 * percentile(waits, percent)))
+    return {"offered": offered, "pools": pools}
+
+
+def _waits(web: Gunicorn, times: Sequence[float]) -> list[float]:
+    """Make a request at each of the times. Return the seconds from when each was due until its answer."""
+
+    def request() -> None:  # http.client would take a larger share of the cores from the servers
+        with socket.create_connection(("127.0.0.1", web.port), timeout=30) as client:
+            client.sendall(f"GET {PATH} HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n".encode())
+            answer = b"".join(iter(partial(client.recv, 4096), b""))
+        if b"item 7" not in answer:
+            raise RuntimeError(f"the view gave a wrong answer: {answer!r}")
+
+    with offering(request, times) as calls:
+        while any(call.ended == math.inf for call in reversed(calls)):
+            time.sleep(0.05)
+    if error := next((call.error for call in calls if call.error), None):
+        raise RuntimeError(f"some requests failed:\n{web.log()}") from error
+    return [call.seconds for call in calls]
 
 
 def _await_workers(web: Gunicorn) -> None:

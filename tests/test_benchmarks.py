@@ -1,13 +1,18 @@
 """The benchmarks run, and their slow link is what it claims to be."""
 
+import os
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import psycopg
 import pytest
 
+from benchmarks.bench import Bench
 from benchmarks.link import holding
+from benchmarks.web import BY_HAND, environment
+from testbed import new_server
 
 from .helpers import ROOT
 
@@ -35,3 +40,15 @@ def test_part_prints_its_rows_and_no_others():
     printed = subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
     assert "psycopg_pool in a pipeline, bare" in printed
     assert "Flask view" not in printed
+
+
+def test_production_views_read_a_table_that_needs_the_tenant():
+    with ExitStack() as stack:
+        bench = Bench(stack, stack.enter_context(new_server()), effort=1)
+        for work in ("flask-production", "django-production"):
+            for source in ("syncpool", BY_HAND):
+                env = environment(bench, work, source, bench.server.conninfo())
+                command = [sys.executable, "-m", "benchmarks.apps.repeat", "1"]
+                subprocess.run(command, cwd=ROOT, env={**os.environ, **env}, check=True)
+        with psycopg.connect(env["BENCH_URL"]) as conn:
+            assert conn.execute("select from items").fetchall() == []

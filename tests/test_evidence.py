@@ -37,6 +37,17 @@ def test_ratio_is_to_the_fastest_peer_of_its_kind_and_a_loss_is_marked():
     assert "2.00 (1.50 to 2.50) **0.50 (0.50 to 0.50)**" in " ".join(words)
 
 
+def test_latency_is_compared_with_the_bare_peers_in_the_same_round():
+    pools = {
+        "syncpool": {"p50": [4, 5, 6], "p95": [30, 20, 80]},
+        "psycopg_pool, bare": {"p50": [3, 4, 5], "p95": [10, 20, 40]},
+    }
+    words = speed.latency({"flask-five": {"latency": {"offered": [90, 100, 120], "pools": pools}}}).split()
+    assert "syncpool 5.0 30.0 2.00 (1.50 to 2.50) at 100 a second psycopg_pool, bare 4.0 20.0" in " ".join(
+        words
+    )
+
+
 def test_page_with_no_place_for_a_table_is_refused():
     with pytest.raises(ValueError, match="table headline"):
         evidence.filled("Evidence\n========\n", evidence.recorded())

@@ -19,6 +19,7 @@ TABLES: dict[str, Callable[[Data], str]] = {
     "headline": speed.headline,
     "other-peers": speed.other_peers,
     "applications": speed.applications,
+    "latency": speed.latency,
     "transactions": speed.transactions,
     "trips": costs.trips,
     "cpu": costs.cpu,

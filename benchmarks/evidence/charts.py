@@ -23,7 +23,7 @@ def draw(data: Data, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     style = {"svg.fonttype": "none", "svg.hashsalt": "syncpool", "font.sans-serif": ["DejaVu Sans", "Arial"]}
     with matplotlib.rc_context(style):  # type: ignore[arg-type, unused-ignore]
-        for chart, height in ((headline, 5.2), (transactions, 4.6), (drills, 2.2)):
+        for chart, height in ((headline, 8.0), (transactions, 4.6), (drills, 2.2)):
             figure = Figure(figsize=(8, height), layout="constrained")
             axes = figure.subplots()
             axes.spines[["top", "right"]].set_visible(False)

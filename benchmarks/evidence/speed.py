@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import median
 
 from ..results import LOOPBACK, NETWORK
@@ -14,6 +15,11 @@ WORKS = {
     "flask": "Flask view, one transaction",
     "django": "Django view, autocommit",
     "django-atomic": "Django view, ``ATOMIC_REQUESTS``",
+    "flask-five": "Flask view, five queries",
+    "django-five": "Django, five queries, autocommit",
+    "django-atomic-five": "Django, five queries, atomic",
+    "flask-production": "Flask view, checklist and tenant",
+    "django-production": "Django view, checklist and tenant",
     "orm": "SQLAlchemy ORM, one transaction",
     "settings": "Transaction with ``settings``",
     "transaction": "Transaction, 4 threads",
@@ -35,10 +41,13 @@ class Comparison:
         return ratios(rates["syncpool"], fastest)
 
 
-_VIEWS = ("flask", "django", "django-atomic")
+_FIVE = ("flask-five", "django-five", "django-atomic-five")
+_VIEWS = ("flask", "django", "django-atomic", *_FIVE)
+_PRODUCTION = ("flask-production", "django-production")
 _THREADS = ("transaction", "queue", "free-threaded")
 HEADLINE = (
     *(Comparison(part, "bare", "bare psycopg_pool") for part in _VIEWS),
+    *(Comparison(part, "by hand", "psycopg_pool, set by hand") for part in _PRODUCTION),
     Comparison("orm", "pre-ping", "``QueuePool`` with pre-ping"),
     Comparison("settings", "bare", "bare psycopg_pool"),
     *(Comparison(part, "safe", "the fastest safe peer") for part in _THREADS),
@@ -74,11 +83,23 @@ def other_peers(data: Data) -> str:
 def applications(data: Data) -> str:
     rows = [
         ["" if number else WORKS[part], pool, *(rate(data[part][link][pool]) for link in LINKS)]
-        for part in (*_VIEWS, "orm", "settings")
+        for part in (*_VIEWS, *_PRODUCTION, "orm", "settings")
         if part in data
         for number, pool in enumerate(data[part][NETWORK])
     ]
     return table(["Work", "Pool", *LINKS], rows)
+
+
+def latency(data: Data) -> str:
+    rows = []
+    for part in (part for part in _FIVE if part in data):
+        pools = data[part]["latency"]["pools"]
+        titles = [WORKS[part], f"at {median(data[part]['latency']['offered']):,.0f} a second"]
+        for title, pool in zip_longest(titles, pools, fillvalue=""):
+            times = (f"{median(pools[pool][name]):,.1f}" for name in ("p50", "p95"))
+            ratio = ranged(ratios(pools[pool]["p95"], pools["psycopg_pool, bare"]["p95"]))
+            rows.append([title, pool, *times, "" if pool.endswith("bare") else unbroken(ratio)])
+    return table(["Work", "Pool", "p50, ms", "p95, ms", "p95 ÷ the bare peer's"], rows)
 
 
 def transactions(data: Data) -> str:
