@@ -1,4 +1,4 @@
-"""`ConnectionPool`: its arguments and its documentation. The work is done in `_core`."""
+"""`ConnectionPool`: its arguments and its documentation. The work is done in `_pool`."""
 
 from __future__ import annotations
 
@@ -18,24 +18,24 @@ import psycopg
 from psycopg.abc import Params, Query
 from psycopg.rows import TupleRow
 
-from . import _options as checked
-from ._core import control, retry, stats
-from ._core.arguments import check_arguments, unknown_option
-from ._core.checkout import POOL_DEFAULT, application_frame, calling_frame
-from ._core.context import CheckoutContext, roll_back_and_return
-from ._core.handle import PoolHandle
-from ._core.health import Health, check_health
-from ._core.local import LocalPool
-from ._core.reporter import Reporter
-from ._core.source import FixedPolicy, ServerPolicy
-from ._options import Options, Settings
-from ._postgres.query import run_query
-from ._postgres.target import check_fixed_arguments
-from ._psycopg.connection import PooledConnection
-from ._psycopg.lending import forget_close, is_in_transaction, pool_of, was_closed
-from ._psycopg.query import ask
+from ._config import options as checked
+from ._config.arguments import check_arguments, unknown_option
+from ._config.options import Options, Settings
+from ._connect.target import check_fixed_arguments
+from ._pool import control, retry, stats
+from ._pool.checkout import POOL_DEFAULT, application_frame, calling_frame
+from ._pool.context import CheckoutContext, roll_back_and_return
+from ._pool.handle import PoolHandle
+from ._pool.health import Health, check_health
+from ._pool.local import LocalPool
+from ._pool.reporter import Reporter
+from ._pool.source import FixedPolicy, ServerPolicy
 from ._runtime.fork import PerProcess
 from ._runtime.scope import SettingsBlock
+from ._session.connection import PooledConnection
+from ._session.lending import forget_close, is_in_transaction, pool_of, was_closed
+from ._session.query import ask
+from ._session.run_query import run_query
 from ._sizing.advice import Advice, judge
 from ._sizing.saturation import LoadWatch
 from .events import Listener
@@ -176,8 +176,8 @@ class ConnectionPool(Generic[Conn]):
         :raises ValueError: If there is no address, or a variable is misspelt or has a value that can't work.
         """
         # Imported here, so that a program that passes its options doesn't wait for the parsers.
-        from ._core.environment import pool_from_environment
-        from ._core.text_options import option_types
+        from ._config.environment import pool_from_environment
+        from ._config.text import option_types
 
         types: dict[str, str] = {}
         for base in cls.__mro__:

@@ -14,7 +14,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import syncpool
-from syncpool._postgres import sqlstate
+from syncpool._connect import sqlstate
 from syncpool._runtime.clock import Clock
 from syncpool.flask import SyncPool
 

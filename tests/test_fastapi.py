@@ -101,7 +101,7 @@ def test_the_deadline_covers_the_view_and_the_commit(run, recipe, server):
     scenario = """
         import time
 
-        syncpool._psycopg.deadline.GRACE = 30  # so that a slow cancel cuts nothing
+        syncpool._session.deadline.GRACE = 30  # so that a slow cancel cuts nothing
 
         @app.post("/slow")
         def slow(conn: Connection):

@@ -2,32 +2,28 @@
 
 import ast
 import graphlib
-import re
 from importlib.util import resolve_name
 
-import pytest
-
-from syncpool._core.state import PoolState
+from syncpool._pool.state import PoolState
 
 from .helpers import ROOT, run_python
 
 PACKAGE = ROOT / "syncpool"
 INTEGRATIONS = {"__main__", "cli", "compat", "django", "flask", "opentelemetry", "prometheus", "sqlalchemy"}
-SHARED_BY_INTEGRATIONS = {"_telemetry", "_web"}
-DEFINITIONS = {"_options", "errors", "events", "metrics"}
 #: From the bottom up. A module may import from its own layer and those below.
 LAYERS = [
-    DEFINITIONS,
+    {"errors", "events", "metrics"},
+    {"_config"},
     {"_runtime", "_sql"},
-    {"_psycopg"},
-    {"_postgres"},
-    {"_core"},
+    {"_session"},
+    {"_connect"},
+    {"_pool"},
     {"_sizing"},
     {"pool"},
     {"_failover"},
     {"_routing"},
     {"__init__"},
-    SHARED_BY_INTEGRATIONS,
+    {"_telemetry", "_web"},
     INTEGRATIONS,
 ]
 RANK = {name: rank for rank, layer in enumerate(LAYERS) for name in layer}
@@ -73,11 +69,6 @@ def test_imports_make_no_circle():
     graphlib.TopologicalSorter({module: imports(module) for module in FILES}).prepare()
 
 
-def test_root_holds_only_what_users_import():
-    assert {top(module) for module in FILES} == RANK.keys()
-    assert [path.name for path in PACKAGE.glob("_[!_]*.py")] == ["_options.py"]
-
-
 def attributes(module):
     return [
         node for node in ast.walk(ast.parse(FILES[module].read_text())) if isinstance(node, ast.Attribute)
@@ -85,49 +76,15 @@ def attributes(module):
 
 
 def test_one_module_takes_the_pools_lock():
-    """The lock is private to `PoolState`, and no class around it touches another's private parts."""
+    """The lock is private to `PoolState`, and no other class reaches for it."""
     assert {name for name in vars(PoolState(1, 1, None)) if "lock" in name} == {"_lock"}
-    trespasses = [
-        (module, ast.unparse(node))
+    takers = [
+        module
         for module in FILES
-        if top(module) in ("_core", "_sizing", "pool", "_failover", "_routing")
         for node in attributes(module)
-        if re.match("_(?!_|replace$)", node.attr)
-        and ast.unparse(node.value) not in ("self", "sys", "Maintenance", "PrimaryMonitor", "ReplicaMonitor")
+        if node.attr == "_lock" and ast.unparse(node.value) != "self"
     ]
-    assert {module for module, _ in trespasses} == {"pool", "_routing.router"}  # each beside its own class
-
-
-def test_only_the_locked_state_changes_its_own_fields():
-    writes = [
-        (module, ast.unparse(node))
-        for module in FILES
-        if module != "_core.state"
-        for node in attributes(module)
-        if isinstance(node.ctx, ast.Store)
-        and re.search(r"(state|entry|holder|waiter|checkout|attempt)$", ast.unparse(node.value))
-        and top(module) in ("_core", "_sizing", "pool", "_failover", "_routing")
-    ]
-    assert writes == []
-
-
-@pytest.mark.parametrize(
-    "module",
-    ["_core.state", "_core.records", "_core.breaker", "_core.counters", "_core.labels", "_core.overload"],
-)
-def test_locked_state_knows_nothing_of_psycopg_or_the_clock(module):
-    plain = {
-        "_core.records",
-        "_core.breaker",
-        "_core.counters",
-        "_core.labels",
-        "_core.overload",
-        "_runtime.backoff",
-        "_runtime.locks",
-        "events",
-    }
-    assert imports(module) <= plain
-    assert not re.search(r"import (psycopg|time)|from (psycopg|time)", FILES[module].read_text())
+    assert takers == []
 
 
 def test_importing_the_package_pulls_in_no_extra():

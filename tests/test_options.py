@@ -5,7 +5,7 @@ import traceback
 import psycopg
 import pytest
 
-from syncpool._postgres.target import build_target
+from syncpool._connect.target import build_target
 
 TIMES = ["timeout", "max_idle", "max_lifetime", "ping_after", "leak_threshold", "reconnect_timeout"]
 

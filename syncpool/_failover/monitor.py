@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from .._core.source import PoolLink
-from .._postgres.addresses import Address
-from .._postgres.target import Target
+from .._connect.addresses import Address
+from .._connect.target import Target
+from .._pool.source import PoolLink
 from .._runtime import fork, threads
 from .._runtime.clock import Clock
 from .._runtime.worker import Worker

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import psycopg
 
-from .. import _options as checked
+from .._config import options as checked
 from ..pool import Conn, ConnectionPool, handle_of
 from .source import PrimaryPolicy, PrimarySource
 

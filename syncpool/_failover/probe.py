@@ -6,13 +6,13 @@ from contextlib import suppress
 
 import psycopg
 
-from .._core.validation import MAX_PROBE_TIMEOUT
-from .._postgres import server
-from .._postgres.dialer import Dialer
-from .._postgres.server import Identity
-from .._postgres.session import Session
-from .._postgres.target import Target
+from .._connect import server
+from .._connect.dialer import Dialer
+from .._connect.server import Identity
+from .._connect.target import Target
+from .._pool.validation import MAX_PROBE_TIMEOUT
 from .._runtime.clock import Clock
+from .._session.session import Session
 
 
 class HostProbe:

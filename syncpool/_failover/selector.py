@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from .._postgres.addresses import Address
-from .._postgres.server import STANDBY, Identity
-from .._postgres.target import Target
+from .._connect.addresses import Address
+from .._connect.server import STANDBY, Identity
+from .._connect.target import Target
 
 
 @dataclass(frozen=True)

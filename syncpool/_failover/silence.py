@@ -10,10 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from .._core.records import Entry, Waiter
-from .._postgres.server import Identity
-from .._postgres.session import Session
+from .._connect.server import Identity
+from .._pool.records import Entry, Waiter
 from .._runtime.traffic import seconds_since_received
+from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
 from .selector import Primary
 

@@ -13,15 +13,15 @@ from typing import Protocol
 import psycopg
 from psycopg.pq.abc import PGresult
 
-from .._core.records import Attempt, Entry
-from .._core.source import PoolLink, ServerSource
-from .._postgres import addresses, server
-from .._postgres.addresses import Address
-from .._postgres.dialer import OnLogin
-from .._postgres.server import Identity
-from .._postgres.session import Session
-from .._postgres.target import Target
+from .._connect import addresses, server
+from .._connect.addresses import Address
+from .._connect.dialer import OnLogin
+from .._connect.server import Identity
+from .._connect.target import Target
+from .._pool.records import Attempt, Entry
+from .._pool.source import PoolLink, ServerSource
 from .._runtime.clock import Clock
+from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
 from ..events import CloseReason
 from .monitor import ROUND_TIME, PrimaryMonitor

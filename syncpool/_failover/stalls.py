@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
-from .._core.records import Entry
-from .._core.source import PoolLink
-from .._postgres.dialer import Dialer
-from .._postgres.server import Identity
-from .._postgres.session import Session
-from .._postgres.target import Target
+from .._connect.dialer import Dialer
+from .._connect.server import Identity
+from .._connect.target import Target
+from .._pool.records import Entry
+from .._pool.source import PoolLink
 from .._runtime.clock import Clock
+from .._session.session import Session
 from .probe import HostProbe
 from .selector import Primary, PrimarySelector
 from .silence import MIN_SILENCE, SilenceWatch
@@ -89,7 +89,7 @@ class Stalls:
 
     def _silence_limit(self, login_time: float) -> float:
         # A probe waits in a pooler's queue, so there its silence proves nothing.
-        return math.inf if self._pool.options.pooler else max(MIN_SILENCE, 2 * login_time)
+        return math.inf if self._pool.options.route.has_pooler else max(MIN_SILENCE, 2 * login_time)
 
 
 def _identify(dialer: Dialer, target: Target) -> Identity:

@@ -10,11 +10,11 @@ from functools import partial
 
 import psycopg
 
-from .._postgres import addresses
-from .._postgres.addresses import Address
-from .._postgres.dialer import Dialer
-from .._postgres.server import STANDBY, Identity
-from .._postgres.target import Target
+from .._connect import addresses
+from .._connect.addresses import Address
+from .._connect.dialer import Dialer
+from .._connect.server import STANDBY, Identity
+from .._connect.target import Target
 from .._runtime.backoff import REJECTED_REFILL_DELAY
 from .._runtime.clock import Clock
 from ..errors import ConnectionRejected, one_line

@@ -16,10 +16,10 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from .._core.source import PoolLink
-from .._postgres.addresses import Address
-from .._postgres.server import Identity
-from .._postgres.target import Target
+from .._connect.addresses import Address
+from .._connect.server import Identity
+from .._connect.target import Target
+from .._pool.source import PoolLink
 from .._runtime import threads
 from .._runtime.clock import Clock
 from .._runtime.locks import new_lock

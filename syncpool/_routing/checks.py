@@ -13,19 +13,20 @@ from typing import cast
 
 import psycopg
 
-from .._core.local import LocalPool
-from .._core.records import Attempt
-from .._core.validation import MAX_PROBE_TIMEOUT
+from .._connect import addresses
+from .._connect.addresses import Address
+from .._connect.login import LoginRefused
+from .._connect.positions import Progress, ProgressReader
+from .._connect.server import STANDBY, WITHHELD, Identity
 from .._failover.source import PrimarySource
-from .._postgres.addresses import Address
-from .._postgres.login import LoginRefused
-from .._postgres.positions import Progress, ProgressReader
-from .._postgres.server import STANDBY, WITHHELD, Identity
-from .._postgres.session import Session
-from .._psycopg.protocol import NoAnswer
+from .._pool.local import LocalPool
+from .._pool.records import Attempt
+from .._pool.validation import MAX_PROBE_TIMEOUT
 from .._runtime.backoff import REJECTED_REFILL_DELAY
 from .._runtime.clock import Clock
 from .._runtime.worker import Inbox
+from .._session.protocol import NoAnswer
+from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
 from .lag import NO_HISTORY, Sample
 from .progress import ask_through_pool
@@ -216,7 +217,11 @@ class ReplicaCheck(Check):
         furthest = self._replica.status.furthest  # a read may raise it during the question
         progress = self.connection.progress(self.failed)
         assert self.connection.session is not None
-        replica, server, address = self._replica, progress.server, self.connection.session.address
+        replica, server, address = (
+            self._replica,
+            progress.server,
+            addresses.reached(self.connection.session.pgconn),
+        )
         replica.found(address, progress)
         selector = self._sampler.source.tracker.selector
         primary, timeline = selector.primary, selector.timelines.get(server.cluster)

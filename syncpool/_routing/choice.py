@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from .._postgres.positions import Position
+from .._connect.positions import Position
 from .replica import Replica
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from .._core import messages
-from .._postgres.addresses import Address
+from .._connect.addresses import Address
+from .._pool import messages
 from .._runtime.fork import PerProcess
 from ..pool import ConnectionPool, handle_of
 from .monitor import ReplicaMonitor

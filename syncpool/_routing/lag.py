@@ -6,8 +6,8 @@ import bisect
 import math
 from typing import NamedTuple
 
-from .._postgres.positions import Progress
-from .._postgres.snapshots import Snapshot
+from .._connect.positions import Progress
+from .._connect.snapshots import Snapshot
 
 MOST_SAMPLES = 2048
 

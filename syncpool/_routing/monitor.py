@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+from .._connect.addresses import Address
 from .._failover.source import PrimarySource
-from .._postgres.addresses import Address
 from .._runtime import threads
 from .._runtime.clock import Clock
 from .._runtime.locks import new_lock

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import psycopg
 
-from .._core.local import LocalPool
-from .._core.records import Reserved, Waiter
-from .._postgres import positions
-from .._postgres.positions import Progress
-from .._postgres.session import Session
-from .._psycopg.protocol import NoAnswer
+from .._connect import positions
+from .._connect.positions import Progress
+from .._pool.local import LocalPool
+from .._pool.records import Reserved, Waiter
 from .._runtime.clock import Clock
 from .._runtime.threads import waitable
+from .._session.protocol import NoAnswer
+from .._session.session import Session
 from ..events import CloseReason
 
 Reader = Callable[[Session, float], Progress]

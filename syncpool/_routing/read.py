@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from .._core import refusals
-from .._core.checkout import CallSite, CheckoutOptions, binding_deadline
-from .._core.context import roll_back_and_return
-from .._core.validation import LEAST_PROBE_TIME, MAX_PROBE_TIMEOUT
-from .._postgres.pinning import pin
-from .._postgres.positions import Position, is_reached
-from .._postgres.server import Identity
-from .._psycopg.connection import PooledConnection
-from .._psycopg.lending import make_read_only
+from .._connect.positions import Position, is_reached
+from .._connect.server import Identity
+from .._pool import refusals
+from .._pool.checkout import CallSite, CheckoutOptions, binding_deadline
+from .._pool.context import roll_back_and_return
+from .._pool.validation import LEAST_PROBE_TIME, MAX_PROBE_TIMEOUT
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
+from .._session.connection import PooledConnection
+from .._session.lending import make_read_only
+from .._session.pin import pin
 from ..errors import ConnectionRejected, NoReplica, PoolTimeout
 from ..metrics import Fallback
 from .choice import choose_replica
@@ -92,7 +92,7 @@ class Read:
             return "unavailable"
         reason = "unavailable"
         try:
-            if replica.local.options.pooler != "transaction" or pin(
+            if not replica.local.options.route.shares_sessions or pin(
                 conn,
                 partial(replica.source.is_still, status.identity),
                 replica.source.status.furthest,
@@ -130,7 +130,7 @@ class Read:
             )
         settings = options.settings
         # Behind a transaction pooler, only BEGIN READ ONLY counts, and a setting would pin on RDS Proxy.
-        if monitor.primary.options.pooler != "transaction":
+        if not monitor.primary.options.route.shares_sessions:
             settings = {**(settings or {}), **READ_ONLY}
         options = replace(options, timeout=max(0.0, deadline - Clock.now()), settings=settings)
         try:

@@ -19,21 +19,21 @@ from typing import Any, NamedTuple
 
 import psycopg
 
-from .._core.breaker import ConnectFailure
-from .._core.local import LocalPool
-from .._core.records import Attempt
-from .._core.source import PoolLink, ServerSource
-from .._postgres import addresses, positions, server
-from .._postgres.addresses import Address
-from .._postgres.dialer import OnLogin
-from .._postgres.positions import Progress
-from .._postgres.server import Identity
-from .._postgres.session import Session
-from .._postgres.target import Target
+from .._connect import addresses, positions, server
+from .._connect.addresses import Address
+from .._connect.dialer import OnLogin
+from .._connect.positions import Progress
+from .._connect.server import Identity
+from .._connect.target import Target
+from .._pool.breaker import ConnectFailure
+from .._pool.local import LocalPool
+from .._pool.records import Attempt
+from .._pool.source import PoolLink, ServerSource
 from .._runtime.backoff import MAX_DELAY
 from .._runtime.clock import Clock
 from .._runtime.locks import new_lock
 from .._runtime.worker import Inbox
+from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
 from ..events import CloseReason
 from ..metrics import Role
@@ -108,7 +108,7 @@ class ReplicaSource(ServerSource):
     def open(self, attempt: Attempt, target: Target, on_login: OnLogin) -> Session:
         status = self.status
         assert status.address and status.identity  # nobody borrows before the first check
-        is_shared = self._pool.options.pooler == "transaction"
+        is_shared = self._pool.options.route.shares_sessions
         admit = None if is_shared else partial(self._admit, status.identity, target.connect_timeout)
         target = addresses.aimed(target, status.address)
         session = self._pool.dialer.open_session(target, on_login=on_login, admit=admit)
@@ -215,7 +215,7 @@ class ReplicaSource(ServerSource):
 
     def _note_start_time(self, started: str) -> None:
         """Look for a load balancer. A server that restarted never answers again, so none may come back."""
-        if self._pool.options.pooler != "transaction":
+        if not self._pool.options.route.shares_sessions:
             return
         with self._lock:
             if self._seen and self._seen[-1] == started:

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any, Generic, cast, get_args
 
 import psycopg
 
-from .. import _options as checked
-from .._core.arguments import unknown_option
-from .._core.checkout import POOL_DEFAULT, CheckoutOptions, binding_deadline, calling_frame, within_deadline
-from .._core.context import CheckoutContext
+from .._config import options as checked
+from .._config.arguments import unknown_option
+from .._config.options import Settings
+from .._connect import positions
 from .._failover.pool import FailoverPool
-from .._options import Settings
-from .._postgres import positions
-from .._psycopg.lending import checkout_of, is_in_use, pool_of
+from .._pool.checkout import POOL_DEFAULT, CheckoutOptions, binding_deadline, calling_frame, within_deadline
+from .._pool.context import CheckoutContext
 from .._runtime.clock import Clock
 from .._runtime.scope import SettingsBlock, Write, current_scope
+from .._session.lending import checkout_of, is_in_use, pool_of
 from ..errors import NoReplica, PoolTimeout
 from ..events import Listener
 from ..metrics import Fallback, RouterMetrics, ServerMetrics
@@ -93,7 +93,9 @@ class Router(Generic[Conn]):
         pool: FailoverPool[Conn] = FailoverPool(
             primary, name=name, check_interval=check_interval, grace=grace, _standbys=standbys, **options
         )
-        if options.get("pooler") != "transaction":  # in case one is promoted, and takes a stray write
+        if not handle_of(
+            pool
+        ).options.route.shares_sessions:  # in case one is promoted, and takes a stray write
             options["settings"] = {**handle_of(pool).options.settings, **READ_ONLY}
         self._position_withheld_until = float("-inf")
         self._write_lifetime = writes.lifetime(max_lag, checked.seconds("check_interval", check_interval))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .._postgres.positions import Position
+from .._connect.positions import Position
 
 MAX_LENGTH = 100
 _VERSION_1 = re.compile(r"1\.([0-9a-f]{1,16})\.([0-9a-f]{1,8})\.([0-9a-f]{1,16})")

@@ -8,7 +8,7 @@ from typing import Any
 
 import psycopg
 
-from .._postgres.positions import PRIMARY_ONLY, Position
+from .._connect.positions import PRIMARY_ONLY, Position
 from .._runtime.clock import Clock
 from .._runtime.scope import Write
 from . import token

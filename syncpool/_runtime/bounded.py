@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import psycopg
 
-from .._options import Options
+from .._config.options import Options
 from . import fork, gevent, threads
 from .clock import Clock
 from .locks import new_lock

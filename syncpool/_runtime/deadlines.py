@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
-from .. import _options as checked
+from .._config import options as checked
 from .clock import Clock
 from .scope import around_calls
 

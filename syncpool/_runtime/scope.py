@@ -15,7 +15,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
-from .. import _options as checked
+from .._config import options as checked
 from .._sql.settings import normalized
 from .clock import Clock
 

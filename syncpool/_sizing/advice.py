@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from .._core.checkout import loans
-from .._core.records import Snapshot
-from .._postgres.session import Session
+from .._pool.checkout import loans
+from .._pool.records import Snapshot
+from .._session.session import Session
 from ..errors import one_line
 from .limits import cure_for
 from .load import LONG, Reading

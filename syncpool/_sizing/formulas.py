@@ -8,7 +8,7 @@ from decimal import Decimal
 from fractions import Fraction
 from numbers import Real
 
-from .._options import count
+from .._config.options import count
 
 #: With one connection, a single slow query holds up every other caller.
 SMALLEST_SIZE = 2

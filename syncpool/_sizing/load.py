@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
-from .._core.checkout import Checkout, loans
-from .._core.records import Snapshot
-from .._postgres.session import Session
+from .._pool.checkout import Checkout, loans
+from .._pool.records import Snapshot
+from .._session.session import Session
 
 SPACING = 0.25
 #: At maintenance's usual pace, ten minutes.

@@ -6,9 +6,9 @@ import logging
 import math
 from collections.abc import Mapping
 
-from .._core.records import Snapshot
-from .._core.reporter import Reporter
-from .._postgres.session import Session
+from .._pool.records import Snapshot
+from .._pool.reporter import Reporter
+from .._session.session import Session
 from .advice import Advice, advise
 from .load import LoadRecorder
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from psycopg.pq.abc import PGconn, PGresult
 
-from .._postgres import path, poolers
-from .._postgres.server import WITHHELD
+from .._connect import path, poolers
+from .._connect.server import WITHHELD
 
 __all__ = ["WITHHELD", "HostedProxy", "find_hosted_proxy"]
 

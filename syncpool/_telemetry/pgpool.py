@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from psycopg.pq.abc import PGconn, PGresult
 
-from .._postgres import path, pgpool
+from .._connect import path, pgpool
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from .._options import MAX_COUNT
+from .._config.options import MAX_COUNT
 from .._sizing.formulas import LARGEST_INPUT, SMALLEST_SIZE, demand, server_pool_size
 
 __all__ = ["LARGEST_INPUT", "MAX_COUNT", "SMALLEST_SIZE", "sizing_report"]

@@ -10,8 +10,8 @@ from typing import Any
 
 from psycopg.conninfo import conninfo_to_dict
 
-from .._postgres.conninfo import check_conninfo, check_parameters, check_value
-from .._postgres.target import CONNECT_TIMEOUT
+from .._config.conninfo import check_conninfo, check_parameters, check_value
+from .._connect.target import CONNECT_TIMEOUT
 
 
 def validate_conninfo(text: str) -> str:

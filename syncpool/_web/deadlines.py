@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from .. import deadline
-from .._options import seconds_or_never
+from .._config.options import seconds_or_never
+from .._config.text import is_unset, parse_option
 from .._runtime.deadlines import OWN_DEADLINE, Limit, current_limit
-from .options import is_unset, parse_option
 
 
 def parse_deadline(setting: str, value: object) -> float | None:

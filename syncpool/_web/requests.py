@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from .. import DeadlineExceeded, NoReplica, PoolTimeout, Router, TooManyRequests
-from .._options import MAX_NAME_LENGTH
+from .._config.options import MAX_NAME_LENGTH
 from .._routing.router import token_for
 from .._runtime.scope import Scope, Write, variable
 

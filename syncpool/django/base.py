@@ -18,12 +18,12 @@ from django.db.backends.utils import CursorWrapper
 from django.utils.asyncio import async_unsafe
 
 from .. import ConnectionPool, Router
-from .._postgres import state
-from .._psycopg import following
-from .._psycopg.lending import pool_of
 from .._routing.router import token_for
 from .._runtime.fork import ProcessMark, process_mark
 from .._runtime.scope import Scope, SettingsBlock, Write, checked_settings
+from .._session import following
+from .._session import holdings as state
+from .._session.lending import pool_of
 from . import blocks, callers, checks, config, pools, replicas, requests, threads
 from .creation import DatabaseCreation
 from .schema import DatabaseSchemaEditor

@@ -11,9 +11,9 @@ from psycopg import IsolationLevel
 from psycopg.conninfo import make_conninfo
 
 from .. import ConnectionPool, FailoverPool, Router
-from .._options import session_settings
+from .._config.options import session_settings
+from .._config.text import is_unset, option_types, parse_option
 from .._web.conninfo import validate_arguments, validate_database_name
-from .._web.options import is_unset, option_types, parse_option
 from . import replicas, requests
 
 _ADDRESS = "use NAME, USER, PASSWORD, HOST, PORT and OPTIONS, which the test runner and dbshell read too"

@@ -12,7 +12,7 @@ from django.utils.deprecation import MiddlewareMixin
 from django.utils.log import log_response
 
 from .. import CommitOutcomeUnknown
-from .._postgres.state import traces_of
+from .._session.holdings import traces_of
 from .._web.requests import is_shed, retry_headers
 from .base import DatabaseWrapper
 from .requests import current_request

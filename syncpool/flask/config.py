@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import ConnectionPool, FailoverPool, Router, deadline
+from .._config.text import closest_option, is_unset, keys_at_fault, option_types, parse_kwargs, parse_option
 from .._web.deadlines import parse_deadline
-from .._web.options import closest_option, is_unset, keys_at_fault, option_types, parse_kwargs, parse_option
 from ..pool import handle_of
 
 _OWN_FLAGS = {"failover": False, "replica_cookie": True, "replica_fallback": True}

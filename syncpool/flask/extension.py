@@ -11,9 +11,9 @@ from typing import Any
 from flask import Flask, has_app_context
 
 from .. import ConnectionPool, Router
-from .._core.sandbox import Sandbox
-from .._postgres import state
+from .._pool.sandbox import Sandbox
 from .._runtime.scope import checked_settings
+from .._session import holdings as state
 from . import deadlines, hooks
 from .config import Database, make_database, read_deadline
 from .loans import Connection, Loans, current_flask, current_loans

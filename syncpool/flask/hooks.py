@@ -15,9 +15,9 @@ from flask import Flask, Response, g
 from werkzeug.exceptions import HTTPException, InternalServerError, ServiceUnavailable
 from werkzeug.wsgi import ClosingIterator
 
-from .._psycopg.lending import is_write_pending, pool_of
 from .._routing.router import token_for
 from .._runtime.scope import finders
+from .._session.lending import is_write_pending, pool_of
 from .._web.requests import Stream, give_cookie, is_shed, own_write, retry_headers
 from .loans import Connection, Loans, all_loans, current_loans, find_scope, finish_context
 

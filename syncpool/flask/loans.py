@@ -11,8 +11,8 @@ import click
 import psycopg
 from flask import Flask, Request, current_app, g, has_app_context, has_request_context, request
 
-from .._postgres import state
 from .._runtime.scope import Scope, current_scope
+from .._session import holdings as state
 from .._web.requests import as_label, take_cookie
 
 Connection = psycopg.Connection[Any]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import ConnectionPool, Router
-from .._web.options import equivalent_option
+from .._config.text import equivalent_option
 
 try:
     import sqlalchemy

@@ -12,7 +12,7 @@ from psycopg.types.json import Json, Jsonb
 from sqlalchemy import URL, Engine, NullPool, QueuePool, event, exc
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
-from .._psycopg.lending import checkout_of, live_session
+from .._session.lending import checkout_of, live_session
 from . import sessions, shared
 from .lender import Connection, Lender, own_lender, split_options
 from .pool import Pool

@@ -12,11 +12,11 @@ from sqlalchemy import URL, Dialect, NullPool, QueuePool, exc
 from sqlalchemy.pool.base import _ConnectionRecord
 
 from .. import ConnectionPool, ConnectionRejected, FailoverPool
-from .._core import control
-from .._core.scoping import ORM_LABEL
-from .._options import MAX_COUNT
-from .._postgres.target import LoginArguments
-from .._web.options import option_types, parse_kwargs, parse_option
+from .._config.options import MAX_COUNT
+from .._config.text import option_types, parse_kwargs, parse_option
+from .._connect.target import LoginArguments
+from .._pool import control
+from .._pool.scoping import ORM_LABEL
 from ..pool import handle_of
 
 Connection = psycopg.Connection[Any]

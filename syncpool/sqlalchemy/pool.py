@@ -11,9 +11,9 @@ import psycopg
 from sqlalchemy import QueuePool, exc
 
 from .. import ConnectionPool, PoolTimeout
-from .._core.context import detach, roll_back_and_return
-from .._postgres.state import lent_session
-from .._psycopg.lending import checkout_of, pool_of
+from .._pool.context import detach, roll_back_and_return
+from .._session.holdings import lent_session
+from .._session.lending import checkout_of, pool_of
 from ..pool import handle_of
 from . import sessions
 from .lender import Connection, Lender

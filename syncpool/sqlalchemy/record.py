@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import URL
 from sqlalchemy.pool.base import _ConnectionRecord
 
-from .._core import leaks
-from .._postgres import state
-from .._psycopg import following, lending
+from .._pool import leaks
 from .._runtime.scope import Write
+from .._session import following, lending
+from .._session import holdings as state
 from .lender import Connection
 
 if TYPE_CHECKING:

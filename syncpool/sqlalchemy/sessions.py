@@ -17,9 +17,9 @@ import psycopg
 from sqlalchemy import event
 from sqlalchemy.orm import Session, SessionTransaction
 
-from .._core.context import end_early
-from .._postgres import state
-from .._psycopg.lending import is_in_transaction, scope_of
+from .._pool.context import end_early
+from .._session import holdings as state
+from .._session.lending import is_in_transaction, scope_of
 from .lender import Lender
 from .record import Record
 

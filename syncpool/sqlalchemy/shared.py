@@ -11,8 +11,8 @@ from psycopg.rows import tuple_row
 from sqlalchemy import URL, Dialect, Engine
 
 from .. import ConnectionPool, Router
-from .._core.scoping import ORM_LABEL
-from .._options import flag
+from .._config.options import flag
+from .._pool.scoping import ORM_LABEL
 from .._routing import router as routing
 from .._runtime.scope import Write, current_scope
 from ..pool import handle_of

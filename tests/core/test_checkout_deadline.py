@@ -77,7 +77,7 @@ def test_deadline_that_ends_during_a_ping_keeps_the_connection(make_pool, relay)
 
 
 def test_run_does_not_pause_or_try_again_past_the_deadline(pool, monkeypatch):
-    monkeypatch.setattr("syncpool._core.retry.backoff", lambda failures: 601)
+    monkeypatch.setattr("syncpool._pool.retry.backoff", lambda failures: 601)
     calls = []
 
     def conflict(conn):

@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionRejected, EventKind, PoolTimeout
-from syncpool._core import breaker as outage
+from syncpool._pool import breaker as outage
 
 from ..helpers import assert_whole, in_thread, one, stopped, until
 

@@ -119,7 +119,7 @@ def in_an_overload(pool):
 @pytest.mark.parametrize("work", [in_block, by_getconn, by_query, from_cold, under_a_limit, in_an_overload])
 def test_interrupt_at_every_point_where_a_signal_handler_can_run(make_pool, work, error, monkeypatch):
     """Those are where one of the pool's functions is entered, and where a C function returns to one."""
-    monkeypatch.setattr("syncpool._core.overload.OVERLOAD_AFTER", 0)
+    monkeypatch.setattr("syncpool._pool.overload.OVERLOAD_AFTER", 0)
     limits = {under_a_limit: {"label_limits": {"report": 1}}, in_an_overload: {"queue_target": 1e-9}}
     pool = make_pool(min_size=1, timeout=30, open=True, **limits.get(work, {}))
 

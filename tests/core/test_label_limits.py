@@ -7,9 +7,9 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool, PoolClosed, PoolTimeout, deadline
-from syncpool._core import leaks
-from syncpool._core.checkout import loans
-from syncpool._core.records import Reserved, Waiter
+from syncpool._pool import leaks
+from syncpool._pool.checkout import loans
+from syncpool._pool.records import Reserved, Waiter
 
 from ..helpers import assert_whole, in_thread, terminate, until
 from .test_state import new_state
@@ -63,7 +63,7 @@ def test_held_back_callers_hold_up_nobody_open_nothing_and_keep_their_order(limi
 
 
 def test_held_back_caller_is_not_overload(limited, monkeypatch):
-    monkeypatch.setattr("syncpool._core.overload.OVERLOAD_AFTER", 0.05)
+    monkeypatch.setattr("syncpool._pool.overload.OVERLOAD_AFTER", 0.05)
     pool = limited(max_size=1, queue_target=0.01)
     with pool.connection(label=REPORT):
         report = hold_back(pool, pool.query, "select 1")

@@ -55,7 +55,7 @@ def test_neither_limit_ends_a_live_loan(pool, clock):
 
 
 def test_expired_connection_is_not_lent_even_if_the_reaper_never_runs(make_pool, clock, monkeypatch):
-    monkeypatch.setattr("syncpool._core.maintenance.Maintenance.sweep", lambda self: None)
+    monkeypatch.setattr("syncpool._pool.maintenance.Maintenance.sweep", lambda self: None)
     pool = make_pool(min_size=1)
     first = pid_of(pool)
     clock.tick(1801)

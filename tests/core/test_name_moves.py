@@ -26,7 +26,7 @@ def pool(server, names, clock):
 @pytest.fixture
 def patient(monkeypatch):
     """A checkout that waits for a lookup gets its answer, even on a busy machine."""
-    monkeypatch.setattr("syncpool._core.source.LOOKUP_WAIT", 30)
+    monkeypatch.setattr("syncpool._pool.source.LOOKUP_WAIT", 30)
 
 
 def address_of(pool):

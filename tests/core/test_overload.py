@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool, FailoverPool, PoolTimeout, Router
-from syncpool._core.validation import RecentDurations
+from syncpool._pool.validation import RecentDurations
 from testbed import PgBouncer, Relay, new_local_server
 
 from ..helpers import backends, closes, in_thread, one, pid_of, until
@@ -214,7 +214,7 @@ def test_slow_check_that_a_hurried_caller_left_is_waited_for(make_pool):
 
 def test_first_connect_waits_in_a_poolers_queue_at_most_twice(make_pool, server, monkeypatch):
     # One login in a thousand gets a pid that a real backend could have, and then has one question more.
-    monkeypatch.setattr("syncpool._postgres.path._HIGHEST_PID", 0)
+    monkeypatch.setattr("syncpool._connect.path._HIGHEST_PID", 0)
     with PgBouncer(server) as bouncer, Relay((bouncer.host, bouncer.port)) as relay:
         psycopg.connect(bouncer.conninfo(port=relay.port)).close()
         login = until(lambda: relay.links[0].answered is False and relay.links[0].round_trips) - 1

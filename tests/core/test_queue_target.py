@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from syncpool import ConnectionPool, PoolTimeout, TooManyRequests
-from syncpool._core.records import Attempt, Entry, Waiter
+from syncpool._pool.records import Attempt, Entry, Waiter
 
 from ..helpers import assert_whole, closes, in_thread, stopped, until
 from .test_state import new_state
@@ -161,7 +161,7 @@ def test_standing_queue_is_turned_away_and_reported(make_pool):
 
 
 def test_overload_shows_in_the_metrics_and_cuts_the_next_wait_short(server, monkeypatch):
-    monkeypatch.setattr("syncpool._core.overload.RELIEF_NEEDED", 600)
+    monkeypatch.setattr("syncpool._pool.overload.RELIEF_NEEDED", 600)
     with ConnectionPool(server.conninfo(), min_size=1, timeout=600, queue_target=0.01) as pool:
         with pool.connection():
             with suppress(TooManyRequests):

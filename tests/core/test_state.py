@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from syncpool import CloseReason
-from syncpool._core.breaker import CircuitBreaker, ConnectFailure
-from syncpool._core.records import Attempt, Entry, Reserved, Waiter
-from syncpool._core.state import PoolState
+from syncpool._pool.breaker import CircuitBreaker, ConnectFailure
+from syncpool._pool.records import Attempt, Entry, Reserved, Waiter
+from syncpool._pool.state import PoolState
 
 
 def check_invariants(state):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from syncpool import ConnectionRejected, FailoverPool, PoolTimeout, Router
-from syncpool._postgres import addresses
+from syncpool._connect import addresses
 from syncpool._runtime import fork
 from syncpool._runtime.clock import Clock
 from testbed import Relay

@@ -14,7 +14,7 @@ REQUESTS = """
         from django.urls import path
         from tests.web.helpers import outlast_deadline, seconds
 
-        syncpool._psycopg.deadline.GRACE = 30  # so that a slow cancel cuts nothing
+        syncpool._session.deadline.GRACE = 30  # so that a slow cancel cuts nothing
         for name in ("django.request", "syncpool"):
             logging.getLogger(name).addHandler(logging.NullHandler())
 

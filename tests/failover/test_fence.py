@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from syncpool._postgres.session import Session
+from syncpool._session.session import Session
 from testbed import Relay
 
 from ..helpers import in_thread, until

@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from syncpool._connect.addresses import Address
+from syncpool._connect.server import Identity
 from syncpool._failover.selector import Primary, PrimarySelector
-from syncpool._postgres.addresses import Address
-from syncpool._postgres.server import Identity
 
 addresses = st.sampled_from([Address("db", f"10.0.0.{n}", "5432") for n in range(4)])
 refusals = st.sampled_from(["", "", "is a standby"])

@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool, ConnectionRejected, FailoverPool, PoolTimeout
-from syncpool._postgres.server import _QUESTIONS
+from syncpool._connect.server import _QUESTIONS
 from testbed import Relay, new_local_server
 from testbed.names import NAME
 from testbed.programs import program
@@ -288,7 +288,7 @@ def test_wrong_password_raises_at_once_with_a_member_down_and_is_not_repeated(pa
 def test_passing_error_does_not_make_a_server_seem_another(server, follow, monkeypatch):
     pool = follow(server.conninfo(), open=True)
     with pool.connection(), monkeypatch.context() as patch:
-        patch.setattr("syncpool._postgres.server._QUESTIONS", (b"select 1/0", *_QUESTIONS[1:]))
+        patch.setattr("syncpool._connect.server._QUESTIONS", (b"select 1/0", *_QUESTIONS[1:]))
         with pytest.raises(PoolTimeout, match="division by zero"):
             pool.getconn(timeout=1)
     assert pool.metrics().failovers == 0

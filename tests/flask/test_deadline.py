@@ -16,7 +16,7 @@ from ..web.helpers import outlast_deadline, seconds
 
 @pytest.fixture(autouse=True)
 def slow_cancels_cut_nothing(monkeypatch):
-    monkeypatch.setattr("syncpool._psycopg.deadline.GRACE", PATIENCE)
+    monkeypatch.setattr("syncpool._session.deadline.GRACE", PATIENCE)
 
 
 def get(app, view, method="GET"):

@@ -236,7 +236,7 @@ def test_what_the_engine_cannot_honour_is_refused(make_pool):
 
 @pytest.fixture
 def slow_cancels_cut_nothing(monkeypatch):
-    monkeypatch.setattr("syncpool._psycopg.deadline.GRACE", PATIENCE)
+    monkeypatch.setattr("syncpool._session.deadline.GRACE", PATIENCE)
 
 
 def test_a_deadline_rolls_back_and_keeps_the_connection(pool, server, slow_cancels_cut_nothing):

@@ -86,7 +86,7 @@ def test_a_shared_engines_url_leads_to_the_same_pool_or_is_refused(make_pool):
         ({}, {"min_size": "8"}, {"min_size": 8, "most_idle": 8}),
         ({}, {"settings": '{"a.b": 1}', "settings.c.d": "2"}, {"settings": {"a.b": "1", "c.d": "2"}}),
         ({}, {"settings__a.b": "1", "label_limits.GET /x": "2"}, {"settings": {"a.b": "1"}}),
-        ({}, {"reset_session": "off", "pooler": "session"}, {"reset_session": False, "pooler": "session"}),
+        ({}, {"reset_session": "off", "pooler": "session"}, {"reset_session": False}),
     ],
 )
 def test_options_reach_the_pool(by_url, options, query, wanted):

@@ -144,7 +144,7 @@ def test_cancel_works_when_the_program_has_loaded_libpq_itself(run):
 @pytest.mark.parametrize("hook", ["detach_inherited", "cancel_orphan_queries"])
 def test_sessions_can_be_listed_while_another_thread_connects(server, hook):
     source = """
-from syncpool._postgres import session
+from syncpool._session import session
 pools = []
 def connect_meanwhile(frame, event, argument):
     if len(pools) < 8:

@@ -340,7 +340,7 @@ def test_function_that_is_always_slower_than_the_limit_still_works(make, server,
 def test_configure_that_hangs_loses_its_connection_and_not_the_slot(
     make, server, release, monkeypatch, caplog
 ):
-    monkeypatch.setattr("syncpool._core.set_ups.MIN_SET_UP_TIME", 0.5)
+    monkeypatch.setattr("syncpool._pool.set_ups.MIN_SET_UP_TIME", 0.5)
     pool = make(server.conninfo(), timeout=0.2, configure=hangs_once(lambda conn: None, release))
     until(lambda: serves(pool))
     assert "`configure` has not returned" in caplog.text
@@ -381,7 +381,7 @@ def test_router_recovers_from_a_replica_function_that_hangs(pair, release):
 @pytest.fixture
 def hidden_sqlstate(monkeypatch):
     """As where ctypes can't reach libpq."""
-    monkeypatch.setattr("syncpool._postgres.sqlstate._show_sqlstate", None)
+    monkeypatch.setattr("syncpool._connect.sqlstate._show_sqlstate", None)
 
 
 @pytest.mark.usefixtures("hidden_sqlstate")

@@ -8,8 +8,9 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool, ConnectionRejected, FailoverPool
-from syncpool._postgres import path
-from syncpool._psycopg import protocol
+from syncpool._config.options import Route
+from syncpool._connect import path
+from syncpool._session import protocol
 from testbed import PgBouncer
 from testbed.hosts.proxy import Proxy
 
@@ -310,7 +311,7 @@ def test_new_direct_session_is_inspected_and_its_reset_tried_in_one_message(serv
             messages.append(sql)
             return protocol.execute(conn.pgconn, sql, protocol.NEVER)
 
-        assert path.inspect(conn.pgconn, None, execute, trial=b"reset all").has_passed_trial
+        assert path.inspect(conn.pgconn, Route(None), execute, trial=b"reset all").has_passed_trial
         assert (len(messages), one(conn, "show work_mem")) == (1, "7MB")
 
 

@@ -2,7 +2,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool
-from syncpool._psycopg import deadline as enforcement
+from syncpool._session import deadline as enforcement
 
 from ..helpers import PATIENCE
 

@@ -7,7 +7,7 @@ import pytest
 
 import syncpool
 from syncpool import CommitOutcomeUnknown, ConnectionPool, DeadlineExceeded
-from syncpool._psycopg import deadline as enforcement
+from syncpool._session import deadline as enforcement
 from testbed import Pair, Pgpool
 from testbed.hosts.proxy import Proxy
 
@@ -100,13 +100,13 @@ def test_cancel_that_has_had_its_effect_keeps_the_connection_behind_a_proxy(make
 
 def test_deadline_does_not_wait_for_pgpool_to_hang_up(server, monkeypatch):
     """Pgpool sleeps for a second before it does, so the server's answer comes first."""
-    start, waits = syncpool._postgres.session.Session.start_cancel, []
+    start, waits = syncpool._session.session.Session.start_cancel, []
 
     def start_cancel(session):
         has_hung_up = start(session)
         return lambda until: waits.append(until - enforcement.Clock.now()) or has_hung_up(until)
 
-    monkeypatch.setattr("syncpool._postgres.session.Session.start_cancel", start_cancel)
+    monkeypatch.setattr("syncpool._session.session.Session.start_cancel", start_cancel)
     with Pgpool(server) as pgpool, ConnectionPool(pgpool.conninfo(), min_size=1) as pool:
         with pytest.raises(DeadlineExceeded), deadline_when(lambda: sleeping(server)):
             pool.query(SLEEP)

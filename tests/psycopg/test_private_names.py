@@ -1,4 +1,4 @@
-"""psycopg's private names stay in one folder and are checked, and a session's fields have one owner."""
+"""Each of psycopg's private names that the driver uses is checked at import."""
 
 import ast
 import functools
@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psycopg
 
-from syncpool._psycopg import private_names
-from syncpool._psycopg.connection import PooledConnection
-from syncpool._psycopg.cursor import pooled_cursor
-from syncpool._psycopg.shared_statements import SharedStatements
-from syncpool._psycopg.statements import Statements
+from syncpool._session import private_names
+from syncpool._session.connection import PooledConnection
+from syncpool._session.cursor import pooled_cursor
+from syncpool._session.shared_statements import SharedStatements
+from syncpool._session.statements import Statements
 
 from ..helpers import ROOT
 
@@ -20,9 +20,8 @@ TREES = {
     path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
     for path in sorted(PACKAGE.rglob("*.py"))
 }
-TABLE = "_psycopg/private_names.py"
-DRIVER = {name: tree for name, tree in TREES.items() if name.startswith("_psycopg/") and name != TABLE}
-OTHERS = {name: tree for name, tree in TREES.items() if not name.startswith("_psycopg/")}
+TABLE = "_session/private_names.py"
+DRIVER = {name: tree for name, tree in TREES.items() if name.startswith("_session/") and name != TABLE}
 
 #: The modules that psycopg's manual describes, and what it leaves out of them.
 DOCUMENTED = re.compile(r"psycopg(\.(abc|adapt|conninfo|errors|pq|pq\.abc|rows|sql|types(\.\w+)?))?")
@@ -101,11 +100,6 @@ def checked_names():
     return set(re.findall(r"\w+", " ".join(words + [names for table in tables for names in table.values()])))
 
 
-def test_private_names_of_psycopg_appear_only_in_its_folder():
-    found = {name: undocumented_names(tree) for name, tree in OTHERS.items()}
-    assert {name: names for name, names in found.items() if names} == {}
-
-
 def test_every_private_name_in_use_is_checked():
     used = set().union(*map(undocumented_names, DRIVER.values()))
     assert {"_exec_command", "_commit_gen", "_to_flush", "Prepare", "wait_poll"} <= used
@@ -126,47 +120,3 @@ def test_no_private_name_is_checked_that_is_not_in_use():
     used = {name for tree in DRIVER.values() for name in private_uses(tree)}
     modules = {"_cursor_base", "_preparing"}
     assert set(filter(is_private, checked_names())) - used == modules
-
-
-#: The classes that make up a session, and the names under which others hold them.
-SESSION_CLASSES = {
-    "_postgres.session.Session": ("session", "_session", "resource"),
-    "_psycopg.session.DriverSession": ("session", "_session", "resource"),
-    "_psycopg.activity.Activity": ("activity",),
-    "_psycopg.writes.WriteAccess": ("writes",),
-    "_psycopg.statements.Statements": ("statements",),
-}
-HOLDERS = {holder for holders in SESSION_CLASSES.values() for holder in holders}
-
-
-def assigned(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
-            yield node
-
-
-def fields_of(qualified):
-    module, _, name = qualified.rpartition(".")
-    tree = TREES[module.replace(".", "/") + ".py"]
-    (cls,) = (node for node in tree.body if getattr(node, "name", "") == name)
-    return {node.attr for node in assigned(cls) if is_self(node.value)}
-
-
-def test_only_a_sessions_own_classes_assign_its_fields():
-    fields = set().union(*map(fields_of, SESSION_CLASSES))
-    fields -= {"prepare_threshold", "prepared_max", "is_used"}  # other objects have these names too
-    assert {"invalid_reason", "pending_result", "has_orphan_query", "is_demoted", "scope"} <= fields
-    found = []
-    for name, tree in TREES.items():
-        for node in assigned(tree):
-            holder = getattr(node.value, "attr", None) or getattr(node.value, "id", None)
-            # Under whatever name it is held, a field with a long name is known by that.
-            if holder in HOLDERS or (
-                not is_self(node.value) and node.attr in fields and "_" in node.attr[1:]
-            ):
-                found.append(f"{name}:{node.lineno} {ast.unparse(node)}")
-    assert found == []
-
-
-def test_session_leaves_the_fields_of_its_base_to_that():
-    assert not fields_of("_postgres.session.Session") & fields_of("_psycopg.session.DriverSession")

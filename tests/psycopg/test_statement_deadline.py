@@ -11,8 +11,8 @@ import pytest
 
 import syncpool
 from syncpool import CommitOutcomeUnknown, DeadlineExceeded, deadline
-from syncpool._psycopg import deadline as enforcement
 from syncpool._runtime import deadlines
+from syncpool._session import deadline as enforcement
 from testbed import PgBouncer
 
 from ..helpers import PATIENCE, backends, closes, ids, in_thread, one, pid_of, sleeping, until

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from syncpool._postgres import snapshots
+from syncpool._connect import snapshots
 from testbed.hosts import RdsProxy, imitate_aurora, revoke
 
 from ..helpers import backends, one, until

@@ -5,8 +5,8 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from syncpool._postgres.positions import Progress
-from syncpool._postgres.server import Identity
+from syncpool._connect.positions import Progress
+from syncpool._connect.server import Identity
 from syncpool._routing.lag import NO_HISTORY, Lag
 
 INTERVAL, SPACING, MAX_LAG, STEP = 2, 2.5, 2, 0.125

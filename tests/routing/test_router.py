@@ -12,7 +12,7 @@ import psycopg
 import pytest
 
 from syncpool import NoReplica, PoolClosed, PoolTimeout, Router
-from syncpool._postgres.dialer import Dialer
+from syncpool._connect.dialer import Dialer
 from testbed import PgBouncer, Relay, new_local_server
 
 from ..failover.helpers import port_of, writes_reach

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from syncpool import Router
-from syncpool._postgres.positions import Position, end_of_last_record
+from syncpool._connect.positions import Position, end_of_last_record
 from syncpool._routing import token
 
 from ..helpers import run_python, until

@@ -164,7 +164,7 @@ def test_patching_that_leaves_something_blocking_is_named(run, arguments, enviro
 @EITHER_ORDER
 def test_each_greenlet_has_its_own_deadline(run, prelude):
     source = """
-        syncpool._psycopg.deadline.GRACE = 30  # so that a slow cancel cuts nothing
+        syncpool._session.deadline.GRACE = 30  # so that a slow cancel cuts nothing
         pool = new_pool(max_size=2)
         def sleep(seconds, limit):
             try:

@@ -19,7 +19,7 @@ from ..helpers import in_thread, until
 def pool_class(monkeypatch):
     for name, value in {"advice.LEAST_SECONDS": 1, "advice.RECENT": 3, "load.SPACING": 0.04}.items():
         monkeypatch.setattr(f"syncpool._sizing.{name}", value)
-    monkeypatch.setattr("syncpool._core.maintenance.MAX_INTERVAL", 0.05)
+    monkeypatch.setattr("syncpool._pool.maintenance.MAX_INTERVAL", 0.05)
     return ConnectionPool
 
 

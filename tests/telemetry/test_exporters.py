@@ -91,8 +91,8 @@ def test_a_full_pool(seen, make_pool):
 
 
 def test_each_limit_that_refuses(seen, make_pool, monkeypatch):
-    monkeypatch.setattr("syncpool._core.overload.OVERLOAD_AFTER", 0.01)
-    monkeypatch.setattr("syncpool._core.overload.RELIEF_NEEDED", 600)
+    monkeypatch.setattr("syncpool._pool.overload.OVERLOAD_AFTER", 0.01)
+    monkeypatch.setattr("syncpool._pool.overload.RELIEF_NEEDED", 600)
     limits = {"queue_target": 0.01, "label_limits": {"report": 1}}
     pool = seen.export(make_pool(name="shop", max_size=1, timeout=600, **limits))
     with pool.connection(label="report"):

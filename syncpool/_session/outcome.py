@@ -1,0 +1,103 @@
+"""Tells a commit that failed from one whose fate nobody knows."""
+
+from __future__ import annotations
+
+import psycopg
+from psycopg.abc import PQGen
+
+from .._sql.reader import NOTHING, Effects
+from ..errors import CommitOutcomeUnknown, one_line
+from .driver_session import DriverSession
+from .protocol import IDLE, ask
+
+
+class Fenced(psycopg.OperationalError):
+    """A write was rolled back, because another server has become the primary."""
+
+
+class CommitWatch:
+    """Notes whether a borrower has, or may have, committed something on its connection."""
+
+    def __init__(self) -> None:
+        self.may_have_committed = False
+        self._before_commit = False
+
+    def wait_ended(self, last: Effects, status: int, autocommit: bool) -> None:
+        """Record an exchange, which has left the transaction in `status`."""
+        if autocommit or (last is not NOTHING and (status == IDLE or last.commits or last.goes_on_after_end)):
+            self.may_have_committed = True
+
+    def commit_began(self) -> None:
+        self._before_commit, self.may_have_committed = self.may_have_committed, True
+
+    def commit_refused(self) -> None:
+        self.may_have_committed = self._before_commit
+
+
+def has_written(session: DriverSession) -> PQGen[bool]:
+    """Find out whether the open transaction has written anything. A NOTIFY is written only at the commit."""
+    question = b"select pg_catalog.pg_current_xact_id_if_assigned() is not null"
+    return session.statements.is_notify_pending or (yield from ask(session.pgconn, question))
+
+
+def is_goodbye(error: psycopg.Error) -> bool:
+    """Return whether the server, or a pooler that has lost it, hangs up after this error."""
+    if severity := error.diag.severity_nonlocalized:
+        return severity in ("FATAL", "PANIC")
+    return error.diag.severity == "FATAL" or (error.sqlstate or "").startswith("08")
+
+
+def is_verdict(error: psycopg.Error) -> bool:
+    """Return whether the error is the server's own word that the work was not committed.
+
+    A FATAL error isn't, as it can come just after a commit. Nor is class 08, which poolers send when they
+    lose the server. The idle-in-transaction timeout is FATAL, but only strikes before the commit is read.
+    """
+    state = error.sqlstate or "08"
+    return state == "25P03" or (error.diag.severity_nonlocalized == "ERROR" and not state.startswith("08"))
+
+
+def unknown(cause: psycopg.Error) -> CommitOutcomeUnknown:
+    """Return the error for a commit that was in flight when the connection was lost."""
+    error = CommitOutcomeUnknown(
+        "the connection was lost with a commit in flight, so the work may or may not have been committed. "
+        f"Look in the database before you repeat it. The cause: {one_line(cause)}"
+    )
+    error.__cause__ = cause
+    return error
+
+
+def unreplicated() -> CommitOutcomeUnknown:
+    """Return the error for a commit whose wait for a synchronous standby may have been cancelled."""
+    return CommitOutcomeUnknown(
+        "a cancel came as the work was being committed, perhaps before a synchronous standby had it. It is "
+        "committed on the primary, and a failover may still lose it."
+    )
+
+
+def fenced(why: str) -> Fenced:
+    """Return the error for a write that is refused because its server is no longer the primary."""
+    return Fenced(f"nothing was committed: {why}, and a write on the old one would be lost. Borrow again.")
+
+
+def on_old_primary(why: str) -> CommitOutcomeUnknown:
+    """Return the error for a commit that was in flight when its server stopped being the primary."""
+    return CommitOutcomeUnknown(
+        f"{why} while a commit was in flight on the old one, so the work may or may not have survived. "
+        "Look in the database before you repeat it."
+    )
+
+
+def aborted() -> psycopg.Error:
+    """Return the error for a commit of a transaction that had failed."""
+    return psycopg.errors.InFailedSqlTransaction(
+        "nothing was committed: an earlier error aborted the transaction, and it has been rolled back. "
+        "To carry on after an error, catch it outside a `with conn.transaction():` block, or call rollback()."
+    )
+
+
+def lost(why: str) -> psycopg.Error:
+    """Return the error for a commit that was never sent, because the connection was lost."""
+    return psycopg.OperationalError(
+        f"nothing was committed: the connection was lost before the commit ({why})"
+    )
