@@ -32,10 +32,9 @@ from ._pool.reporter import Reporter
 from ._pool.source import FixedPolicy, ServerPolicy
 from ._runtime.fork import PerProcess
 from ._runtime.scope import SettingsBlock
-from ._session.connection import PooledConnection
-from ._session.lending import forget_close, is_in_transaction, pool_of, was_closed
-from ._session.query import ask
-from ._session.run_query import run_query
+from ._session.connection import PooledConnection, pool_of
+from ._session.holdings import is_in_transaction
+from ._session.query import ask, run_query
 from ._sizing.advice import Advice, judge
 from ._sizing.saturation import LoadWatch
 from .events import Listener
@@ -277,8 +276,10 @@ class ConnectionPool(Generic[Conn]):
         if not isinstance(conn, PooledConnection) or pool_of(conn) is not self:
             origin = f"comes from {owner!r}" if (owner := pool_of(conn)) else "does not come from a pool"
             raise ValueError(f"pool {self.name!r} can't take back this {type(conn).__name__}: it {origin}")
-        if was_closed(conn) and not self.close_returns:
-            forget_close(conn)  # closing a connection and then returning it is the usual way to replace it
+        if conn._was_closed and not self.close_returns:
+            conn._was_closed = (
+                False  # to close a connection and then return it is the usual way to replace it
+            )
             return
         caller = sys._getframe().f_back if is_in_transaction(conn) else None
         roll_back_and_return(conn)

@@ -9,14 +9,12 @@ import psycopg
 
 from .._config.options import Options
 from .._runtime.clock import Clock
-from .._session import protocol
+from .._session import guards, protocol, tracers
 from .._session.baseline import read_baseline, refuse_leftovers
-from .._session.configuring import limiting_waits, take_transcript
-from .._session.cursor import pooled_cursor
+from .._session.configuring import limiting_waits, record, refusing_lasting_sql, take_transcript
 from .._session.custom_settings import custom_names
 from .._session.reset import DISCARD_ALL, Reset
 from .._session.session import Session
-from .._session.shared_statements import OutlivesTransaction
 from .._sql.settings import apply_sql
 from ..errors import ConnectionRejected, one_line
 from . import path, poolers
@@ -32,7 +30,7 @@ def new_session(conn: psycopg.Connection[Any], target: Target, options: Options)
     session = Session(conn, options.route, target.silence_limit, options.family)
     if options.route.shares_sessions and conn.pgconn.transaction_status != protocol.IDLE:
         raise poolers.changes_session("the connect() of connection_class runs SQL")
-    if type(session.conn) is not psycopg.Connection:  # its connect() may have left a transaction open
+    if session.conn.__class__ is not psycopg.Connection:  # its connect() may have left a transaction open
         _run_callback(session, lambda conn: None, target.connect_timeout)
     return session
 
@@ -50,17 +48,16 @@ def bring_to_baseline(session: Session, target: Target, options: Options) -> Non
         _set_up_shared(session, target, options)
     elif facts.role or not facts.has_passed_trial:
         _set_up(session, target, options, facts.role)
-    if facts.is_direct:
-        session.found_direct()
-    session.runs_on_backend(facts.backend_pid)
-    session.server_answered(Clock.now())
-    session.freeze(pooled_cursor)
+    take_transcript(session.conn)
+    session.is_direct, session.backend_pid = facts.is_direct, facts.backend_pid
+    session.last_response_at = Clock.now()
+    session.freeze()
 
 
 def _may_change_session(session: Session, options: Options) -> bool:
     """Return whether a session's baseline may differ from the server's defaults, its role aside."""
     # A session pooler passes on the client's encoding and name with SET, which a reset would undo.
-    is_subclassed = type(session.conn) is not psycopg.Connection
+    is_subclassed = session.conn.__class__ is not psycopg.Connection
     return bool(options.settings or options.configure or options.route.has_pooler or is_subclassed)
 
 
@@ -69,14 +66,15 @@ def _set_up(session: Session, target: Target, options: Options, role: str | None
     pgconn, limit = session.pgconn, target.connect_timeout
     if options.settings:
         _execute_or_reject(session, apply_sql(options.settings), limit, "the server refused `settings`")
-    transcript = take_transcript(session.conn)
     if options.configure:
-        with session.statements.recording(transcript):
-            _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
+        record(session.conn)
+        _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
         if options.reset_session:
             refuse_leftovers(pgconn, Clock.now() + limit)
     if role or _may_change_session(session, options):
-        custom = custom_names(pgconn, transcript, limit, must_find_all=bool(options.reset_session))
+        custom = custom_names(
+            pgconn, take_transcript(session.conn), limit, must_find_all=bool(options.reset_session)
+        )
         session.adopt_baseline(read_baseline(pgconn, [*custom, *options.settings], Clock.now() + limit))
     if options.reset_session:
         _try_reset(session, options.reset_session == "discard", limit)
@@ -91,16 +89,14 @@ def _try_reset(session: Session, discards: bool, limit: float) -> None:
     error = _refusal(session, DISCARD_ALL if discards else reset.whole, limit)
     if error is None and not discards:
         return
-    if error is None:
-        session.statements.all_deallocated()
-    elif discards or not reset.restore or _refusal(session, Reset({}).whole, limit):
+    if error and (discards or not reset.restore or _refusal(session, Reset({}).whole, limit)):
         cure = "reset_session=False, if no borrower leaves settings or other state on a session"
         if not _refusal(session, Reset({}).whole if discards else DISCARD_ALL, limit):
             cure = f"reset_session={True if discards else 'discard'!r}, which this server can run"
         raise ConnectionRejected(
             f"the server can't run the session reset that follows each loan: {one_line(error)}. Pass {cure}."
         ) from error
-    else:
+    if error:
         raise ConnectionRejected(f"{_UNRESTORABLE}: {one_line(error)}") from error
     if reset.restore:
         _execute_or_reject(session, reset.restore, limit, _UNRESTORABLE)
@@ -109,18 +105,17 @@ def _try_reset(session: Session, discards: bool, limit: float) -> None:
 def _set_up_shared(session: Session, target: Target, options: Options) -> None:
     """Set up a session behind a transaction pooler, where it is shared and nothing may be set on it."""
     limit = target.connect_timeout
-    session.share_statements(options.settings)
     if "prepare_threshold" not in target.kwargs:
         session.conn.prepare_threshold = None
     if options.configure:
-        session.conn.cursor_factory = pooled_cursor(session.conn.cursor_factory)  # which refuses lasting SQL
         try:
-            _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
-        except OutlivesTransaction as error:
+            with refusing_lasting_sql(session.conn):
+                _run_callback(session, options.configure, max(limit, CONFIGURE_TIMEOUT))
+        except guards.OutlivesTransaction as error:
             raise poolers.changes_session("configure changes the session") from error
     if options.settings:
         try:
-            session.set_in_each_transaction(options.settings)
+            session.adopt_baseline(options.settings)
         except psycopg.ProgrammingError as error:
             raise ConnectionRejected(str(error)) from None
         trial = apply_sql(options.settings, local=True)
@@ -131,9 +126,9 @@ def _run_callback(
     session: Session, callback: Callable[[psycopg.Connection[Any]], object], limit: float
 ) -> None:
     """Call `callback` with the real connection, under a limit for each wait, and commit what it did."""
-    conn = session.conn
+    conn = tracers.unwrap(session.conn)
     with limiting_waits(conn, limit):
-        callback(session.traced_conn)
+        callback(session.conn)
         if conn.pgconn.transaction_status == protocol.INERROR:
             raise ConnectionRejected(
                 "configure caught an error and left its transaction aborted: roll it back"

@@ -69,7 +69,7 @@ def identify(session: Session, deadline: float) -> Identity:
             # After any other error, a lesser answer would make the server seem to be another.
             if error.sqlstate not in WITHHELD or question is _QUESTIONS[-1]:
                 raise
-    session.probe_with(question)
+    session.probe_sql = question
     return read(answer)
 
 

@@ -8,7 +8,6 @@ import traceback
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
@@ -16,7 +15,7 @@ from .._config.options import Options
 from .._runtime.clock import Clock
 from .._runtime.deadlines import Limit, current_limit
 from .._session.connection import PooledConnection
-from .._session.driver_session import Lender
+from .._session.loan import Loan
 from .._session.session import Session
 from .records import Snapshot, Waiter
 
@@ -29,6 +28,9 @@ _INTERMEDIARIES = frozenset(
     {"syncpool", "django", "rest_framework", "asgiref", "flask", "flask_sqlalchemy", "werkzeug", "sqlalchemy"}
     | {"gunicorn", "gevent", "contextlib", "functools", "threading", "concurrent"}
 )
+_MOST_MODULES = 4096
+#: Whether each module that has been met is one of those.
+_is_intermediary: dict[object, bool] = {}
 
 
 def calling_frame() -> FrameType:
@@ -40,14 +42,15 @@ def calling_frame() -> FrameType:
 def application_frame(nearest: FrameType) -> FrameType:
     """Return the first frame, from `nearest` outwards, that is not a framework's, or else `nearest`."""
     frame: FrameType | None = nearest
-    while frame is not None and _is_intermediary(frame.f_globals.get("__name__")):
+    while frame is not None:
+        if (is_passed := _is_intermediary.get(module := frame.f_globals.get("__name__"))) is None:
+            is_passed = str(module).partition(".")[0] in _INTERMEDIARIES
+            if len(_is_intermediary) < _MOST_MODULES:
+                _is_intermediary[module] = is_passed
+        if not is_passed:
+            return frame
         frame = frame.f_back
-    return frame or nearest
-
-
-@lru_cache(maxsize=1024)
-def _is_intermediary(module: object) -> bool:
-    return str(module).partition(".")[0] in _INTERMEDIARIES
+    return nearest
 
 
 #: Where a connection was borrowed: the code, and the offset in it. A frame would keep its variables alive.
@@ -95,16 +98,17 @@ def current_thread_id() -> ThreadId:
 class Checkout(Waiter[Session]):
     """A borrower's wait for a connection, and then its loan. The owner is the lent connection object."""
 
-    __slots__ = ("lender", "options", "session", "site", "thread")
+    __slots__ = ("lender", "loan", "options", "session", "site", "thread")
     #: Set when the loan begins. It outlives `entry`, which the pool can take away from a borrower at work.
     session: Session
+    loan: Loan
 
     def __init__(
         self,
         conn: PooledConnection,
         options: CheckoutOptions,
         site: CallSite,
-        lender: Lender,
+        lender: Any,
         thread: ThreadId,
         now: float,
     ) -> None:
@@ -121,11 +125,6 @@ class Checkout(Waiter[Session]):
     def deadline(self) -> float:
         """When the wait for a connection ends. Only the borrower's own thread may ask."""
         return within_deadline(self.asked_at + self.options.timeout)
-
-    def begin(self, session: Session, now: float) -> None:
-        """Record that the loan has begun. Only the holder calls this, so it needs no lock."""
-        self.session = session
-        self.lent_at = now
 
     def stop_watching(self, conn: PooledConnection) -> None:
         """Spare maintenance a sweep when the connection object of a failed checkout is collected."""

@@ -1,18 +1,23 @@
-"""The object behind ``with pool.connection()``."""
+"""The object behind ``with pool.connection()``, and what its checkout takes from the caller's scope."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
 from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
 from .._runtime.scope import Scope, current_scope
-from .._session.connection import PooledConnection, take_checkout
-from .._session.lending import checkout_of, live_session, pool_of, was_closed
+from .._session.connection import PooledConnection, checkout_of, loan_of, pool_of, take_checkout
 from .._session.release import resets_inline
-from . import scoping
+from .._session.settings import refuse_after_loss
 from .checkout import CallSite, Checkout, CheckoutOptions
+
+#: The label of an SQLAlchemy engine's loans, which gives way to a scope's.
+ORM_LABEL = "SQLAlchemy"
 
 
 class Acquirer(Protocol):
@@ -52,25 +57,72 @@ class CheckoutContext:
         return conn
 
     def _acquire_in(self, scope: Scope) -> PooledConnection:
-        options = scoping.options_in(scope.unit, self._options)
-        conn = self._lender.acquire(self._pool, options, self._site)
+        unit, options = scope.unit, self._options
+        assert options.pool is not None
+        if unit.losses:
+            refuse_after_loss(unit, options.pool.family)
+        if has_its_label := unit.label is not None and options.label in (None, ORM_LABEL):
+            options = _labelled(options, unit)
+        conn: Any = self._lender.acquire(self._pool, options, self._site)
         try:
-            scoping.attach(conn, scope, options)
+            loan = conn._loan
+            loan.scope = scope
+            if loan.own_settings:
+                loan.first_settings = scope.settings_for(loan.session.family)
+            if has_its_label:
+                others = unit.loans and [other for other in unit.loans if checkout_of(other())]
+                unit.loans = [*others, weakref.ref(conn)]
         except BaseException:
             roll_back_and_return(conn)
             raise
-        return conn
+        return conn  # type: ignore[no-any-return]
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         conn = self._conn
         self._is_free = True
         if checkout := take_checkout(conn):
             checkout.lender.release(conn, checkout, kind is None)
-        elif kind is None and not was_closed(conn):
+        elif kind is None and not conn._was_closed:
             raise returned_twice(conn)
 
 
-def roll_back_and_return(conn: PooledConnection) -> None:
+def _labelled(options: CheckoutOptions, unit: Scope) -> CheckoutOptions:
+    """Return a checkout's options under the label of a request or job."""
+    pattern, pool = None, options.pool
+    if pool and pool.label_limits:
+        pattern = first_match(unit.path or unit.label or "", pool.label_limits) or options.pattern
+        # A second loan that waited for a place could be waiting for the first.
+        for checkout in filter(None, [checkout_of(loan()) for loan in unit.loans]):
+            is_own = checkout.thread[1] == threading.get_ident() and checkout.lender.options is pool
+            pattern = None if is_own and checkout.options.pattern == pattern else pattern
+    return CheckoutOptions(
+        options.timeout,
+        options.leak_threshold,
+        options.settings,
+        unit.label,
+        options.stack,
+        pattern,
+        False,
+        pool,
+    )
+
+
+def first_match(label: str, patterns: Iterable[str]) -> str | None:
+    for pattern in patterns:
+        if fnmatchcase(label, pattern):
+            return pattern
+    return None
+
+
+def relabel(unit: Scope, label: str) -> None:
+    """Change the label of a request, and of the loans that it has made so far."""
+    unit.label = label
+    for loan in unit.loans:
+        if checkout := checkout_of(loan()):
+            checkout.options.label = label
+
+
+def roll_back_and_return(conn: Any) -> None:
     """End a loan that has no `with` block. Raises `ValueError` if it has ended already."""
     if not (checkout := take_checkout(conn)):
         raise returned_twice(conn)
@@ -82,17 +134,16 @@ def end_early(conn: Any) -> Callable[[bool], None] | None:
 
     Return None if the reset can't go along.
     """
-    checkout, session = checkout_of(conn), live_session(conn)
-    if session is None or session.is_sandbox or not resets_inline(checkout.session, checkout.lender.options):
+    checkout, loan = checkout_of(conn), loan_of(conn)
+    if loan is None or loan.is_sandbox or not resets_inline(loan.session, checkout.lender.options):
         return None
-    return partial(checkout.lender.end_work, conn, checkout)
+    return partial(checkout.lender.release, conn, checkout, keeps_entry=True)
 
 
 def detach(conn: Any) -> None:
     """Take a connection out of its pool, and leave it open until its borrower closes it."""
-    if isinstance(checkout := checkout_of(conn), Checkout) and live_session(conn):
-        lender: Any = checkout.lender
-        lender.connector.let_go(checkout)
+    if isinstance(checkout := checkout_of(conn), Checkout) and loan_of(conn):
+        checkout.lender.connector.let_go(checkout)
 
 
 def returned_twice(conn: PooledConnection) -> ValueError:

@@ -15,10 +15,10 @@ from .._session.session import detach_inherited
 from ..errors import PoolClosed
 from . import control, messages
 from .checkout import POOL_DEFAULT, CallSite, CheckoutOptions
+from .context import first_match
 from .local import LocalPool
 from .reporter import Reporter
 from .sandbox import Sandbox
-from .scoping import first_match
 
 
 class PoolHandle:

@@ -54,7 +54,7 @@ def reclaim_abandoned(connector: Connector, now: float) -> None:
 def report_collected(checkout: Any, holder: str) -> None:
     """Report a loan that is being returned only because `holder` has been garbage-collected."""
     if isinstance(checkout, Checkout) and checkout.lent_at is not None and not checkout.is_reported:
-        lender: Any = checkout.lender
+        lender = checkout.lender
         if lender.is_current_process():
             problem = (
                 f"a connection was never returned: {holder} was garbage-collected, and any open transaction "

@@ -24,13 +24,12 @@ from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
 from .._runtime.scope import current_scope
 from .._runtime.worker import Inbox
-from .._session import following
-from .._session.connection import PooledConnection, take_checkout
+from .._session import cursor as cursor  # which makes the cursors of a lent connection ours
+from .._session.connection import FormerPool, PooledConnection, connection_maker, take_checkout
 from .._session.cooperation import cooperate
-from .._session.lending import connection_maker, disarm, let_go_of_pool, note_loss
 from .._session.release import end_loan
 from .._session.session import Session
-from ..errors import CommitOutcomeUnknown, DeadlineExceeded
+from ..errors import DeadlineExceeded
 from ..events import CloseReason, EventKind, is_reporting
 from . import leaks, messages, refusals, threadless
 from .breaker import Outage
@@ -70,7 +69,7 @@ class LocalPool:
         self.observer = observer
         # The collector may run anywhere, perhaps under the lock. So its callback only fills a queue.
         self.on_collected: Callable[[Any], object] = self._inbox.put
-        self._new_connection = connection_maker(options.connection_class)
+        self._new_connection = connection_maker(options.connection_class)  # type: ignore[arg-type]
         self._threads = threading.local()
         self.is_current_process = fork.process_mark().is_current_process
 
@@ -89,7 +88,7 @@ class LocalPool:
         now = Clock.now()
         if (limit := current_limit()) is not None and now >= limit.expires_at:
             raise refusals.too_late(self.connector, options, limit)
-        conn = self._new_connection()
+        conn: Any = self._new_connection()
         try:
             thread = self._threads.id
         except AttributeError:  # each thread is looked up once
@@ -97,18 +96,18 @@ class LocalPool:
         checkout = Checkout(conn, options, site, self, thread, now)
         try:
             entry = None if options.pattern else self.state.take(checkout)
-            if not (
-                entry is not None
-                and not (options.settings or options.ping or self.options.check)
-                and self.maintenance.is_running
-                and self.validator.is_trusted(entry, now)
-                and entry.resource.is_open()
-            ):
-                entry = self._find(checkout)
+            is_plain = entry is not None and self.maintenance.is_running and not options.ping
+            if not (is_plain and self.validator.is_ready(checkout, now)):
+                self._find(checkout)
                 now = Clock.now()
-            session = entry.resource
-            lent = session.lend(conn, checkout, pool)
-            checkout.begin(session, now)
+            assert checkout.entry is not None
+            session = checkout.session = checkout.entry.resource
+            lent: PooledConnection = session.lend(conn, checkout.owner, pool)
+            loan = checkout.loan = conn._loan
+            if options.settings:
+                loan.own_settings = options.settings
+            conn._checkout = checkout
+            checkout.lent_at = now  # only the holder writes this, so it needs no lock
             if self.reporter.listeners:
                 # Only `enqueue` gives a checkout its event.
                 queued = hasattr(checkout, "event")
@@ -120,51 +119,43 @@ class LocalPool:
             self._abort(conn, checkout)
             raise
 
-    def release(self, conn: PooledConnection, checkout: Checkout, commit: bool) -> None:
-        """End a loan whose checkout has been taken from its connection. Raises only if the commit fails."""
+    def release(self, conn: Any, checkout: Checkout, commit: bool, keeps_entry: bool = False) -> None:
+        """End a loan whose checkout has been taken from its connection. Raises only if the commit fails.
+
+        With `keeps_entry` the checkout has not been taken, and all is done but to pass the connection on.
+        """
         if not self.is_current_process():  # inherited through a fork: the loan is still the parent's
             return
         failure = None
         troubles: list[Exception] = []
         try:
-            let_go_of_pool(conn)
-            session, lent_at = checkout.session, checkout.lent_at
-            if session.is_used or self.options.reset:
-                failure = self._clean_up(checkout, conn, commit, troubles)
+            conn._loan, loan, session, lent_at = None, checkout.loan, checkout.session, checkout.lent_at
+            if not (loan.is_used or self.options.reset):
+                session.borrower = session.loan = None
+            elif not commit and self.state.is_locked_by_caller():
+                # A finalizer or a signal handler is returning it, and I/O under the lock would hold up all.
+                session.cut(CloseReason.INTERRUPTED, "it was returned by a finalizer")
             else:
-                session.take_back()
+                failure = end_loan(loan, conn, commit, self.options, troubles)
+                if session.invalid_reason or loan.is_demoted or loan.deadline_report:
+                    self._learn_from(conn, checkout)
             now = Clock.now()
-            if session.invalid_reason or not self.state.give_back(checkout, now):
-                self.connector.put_back(checkout, now)
-                if session.is_detached:
-                    session.close()
+            if not keeps_entry:
+                conn._pool = FormerPool(conn._pool)
+                if session.invalid_reason or not self.state.give_back(checkout, now):
+                    self.connector.put_back(checkout, now)
+                    if session.is_detached:
+                        session.close()
         except BaseException:
             self._abort(conn, checkout)
             raise
         while troubles:  # only now that the room is free, which a log handler may be waiting for
             report_failed_reset(self.connector, troubles.pop(0))
-        if checkout.is_reported or self.reporter.listeners:
+        if (checkout.is_reported or self.reporter.listeners) and not keeps_entry:
             held = 0.0 if lent_at is None else now - lent_at
             if checkout.is_reported:
                 leaks.report_late_return(self.connector, checkout, held)
             self.reporter.emit(EventKind.RETURN, held, label=checkout.options.label)
-        if failure is not None:
-            try:
-                raise failure
-            finally:
-                del failure  # its traceback holds this frame
-
-    def end_work(self, conn: PooledConnection, checkout: Checkout, commit: bool) -> None:
-        """Do the part of `release` that needs the server, and leave the loan to be returned."""
-        troubles: list[Exception] = []
-        try:
-            disarm(conn)
-            failure = self._clean_up(checkout, conn, commit, troubles)
-        except BaseException:
-            self._abort(conn, checkout)
-            raise
-        while troubles:
-            report_failed_reset(self.connector, troubles.pop(0))
         if failure is not None:
             try:
                 raise failure
@@ -200,7 +191,7 @@ class LocalPool:
             if has_expired or entry.generation != state.generation:
                 self.connector.put_back(checkout, now)
                 continue
-            last_error = self.validator.validate(checkout, checkout.deadline, options.settings, options.ping)
+            last_error = self.validator.validate(checkout, checkout.deadline, options.ping)
             if entry.generation != state.generation:  # it was retired meanwhile
                 self.connector.put_back(checkout, Clock.now())
             elif last_error is None:
@@ -282,32 +273,20 @@ class LocalPool:
             return math.inf
         return self.state.shed_if_due(checkout, queued_at, Clock.now(), bool(self.source.explain_full()))
 
-    def _clean_up(
-        self, checkout: Checkout, conn: PooledConnection, commit: bool, troubles: list[Exception]
-    ) -> Exception | None:
-        """End the transaction and reset the session. Return the error that the borrower must see, if any."""
-        session = checkout.session
-        if not commit and self.state.is_locked_by_caller():
-            # A finalizer or a signal handler is returning it, and I/O under the lock would hold up everyone.
-            session.cut(CloseReason.INTERRUPTED, "it was returned by a finalizer")
-            return None
-        is_write_pending = session.statements.is_write_pending
-        failure = end_loan(session, conn, commit, self.options, troubles.append)
-        if is_write_pending and commit and (failure is None or isinstance(failure, CommitOutcomeUnknown)):
-            following.note_commit(conn, session)
-        if session.invalid_reason:
-            note_loss(conn, session.invalid_reason)
-        if session.writes.is_demoted and session.writes.take_demotion():
+    def _learn_from(self, conn: PooledConnection, checkout: Checkout) -> None:
+        """Act on what has gone wrong in a loan that has ended."""
+        loan, reason = checkout.loan, checkout.session.invalid_reason
+        if conn._fate is None and reason in (CloseReason.LOST, CloseReason.UNRESPONSIVE, CloseReason.CUT):
+            conn._fate = "lost"  # so that it stays `broken`
+        if loan.is_demoted:
             self.connector.suspect(None, self.state.generation)
-        if session.activity.deadline_report:
-            error = DeadlineExceeded(session.activity.take_deadline_report())
-            duration = Clock.now() - checkout.asked_at
+        if loan.deadline_report:
+            error, duration = DeadlineExceeded(loan.deadline_report), Clock.now() - checkout.asked_at
             refusals.report(self.connector, "deadline", checkout.options.label, duration, error)
-        return failure
 
     def _abort(self, conn: PooledConnection, checkout: Checkout) -> None:
         """Give up a checkout or a return that an exception has stopped at some unknown point."""
-        disarm(conn)
+        conn._loan = None
         take_checkout(conn)
         if self.is_current_process():
             self.state.withdraw(checkout)

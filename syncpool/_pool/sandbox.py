@@ -11,14 +11,11 @@ from typing import Any
 
 import psycopg
 
-from .._session import following
-from .._session.connection import PooledConnection
-from .._session.deadline import passed_limit, rolled_back
-from .._session.holdings import forget_traces
-from .._session.lending import checkout_of, disarm, is_in_block, lend_again
+from .._session.connection import PooledConnection, checkout_of
+from .._session.deadline import passed_for, rolled_back
+from .._session.loan import Loan
 from .._session.protocol import INERROR
 from .._session.query import ask
-from .._session.session import lent_session
 from .checkout import CallSite, CheckoutOptions, ThreadId, current_thread_id
 
 # Runs the checks that a commit would, and leaves them deferred for the next loan.
@@ -26,13 +23,13 @@ _CHECK_DEFERRED = "savepoint checks; set constraints all immediate; rollback to 
 
 
 @dataclass(eq=False)
-class _Loan:
+class _Borrower:
     lender: Sandbox
     session: Any
     options: CheckoutOptions
     thread: ThreadId
     conn: Any = None
-    owner: Any = None
+    loan: Any = None
     #: Where its present transaction began.
     savepoint: str = ""
     is_dirty: bool = False
@@ -45,88 +42,99 @@ class Sandbox:
     none.
     """
 
-    def __init__(self, conn: PooledConnection) -> None:
-        self._conn, self._session = conn, lent_session(conn)
+    def __init__(self, conn: Any) -> None:
+        self._conn, self._loan, self._session = conn, conn._loan, conn._loan.session
         self.options = checkout_of(conn).lender.options
         self._numbers = itertools.count()
-        self._loans: list[_Loan] = []
+        self._borrowers: list[_Borrower] = []
         self._lock = threading.RLock()
         conn.autocommit = False
         # With the transaction begun, no transaction() block can commit.
         Context().run(conn.execute, "savepoint syncpool_base")
-        self._session.become_sandbox()
+        self._loan.is_sandbox = True
+        self._loan.take_settings()
 
     def acquire(self, pool: object, options: CheckoutOptions, site: CallSite) -> PooledConnection:
-        loan = _Loan(self, self._session, options, current_thread_id())
-        conn = loan.conn = lend_again(self._conn, loan)
-        conn.commit, conn.rollback = partial(self._commit, loan), partial(self._roll_back, loan)
-        conn.wait = partial(self._wait, loan, conn.wait)
+        borrower = _Borrower(self, self._session, options, current_thread_id())
+        conn = borrower.conn = self._session.lend(
+            object.__new__(self._conn.__class__), self._session.borrower, pool
+        )
+        # The borrowers share the lock and the loan, except for each one's scope and settings.
+        conn._loan, conn._checkout, conn.lock = Loan(self._session), borrower, self._conn.lock
+        conn._loan.__dict__, conn._loan.own_settings = self._loan.__dict__, options.settings or {}
+        conn._autocommit, borrower.loan = False, conn._loan
+        conn.commit, conn.rollback = partial(self._commit, borrower), partial(self._roll_back, borrower)
+        conn.wait = partial(self._wait, borrower, conn.wait)
         with self._lock:
-            self._begin(loan)
-            self._loans.append(loan)
-        return loan.conn  # type: ignore[no-any-return]
+            self._begin(borrower)
+            self._borrowers.append(borrower)
+        return borrower.conn  # type: ignore[no-any-return]
 
-    def release(self, conn: PooledConnection, loan: _Loan, commit: bool) -> None:
+    def release(self, conn: PooledConnection, borrower: _Borrower, commit: bool) -> None:
         with self._lock:
-            if loan not in self._loans or self._conn.closed:
+            if borrower not in self._borrowers or self._conn.closed:
                 return
             try:
-                (self._commit if commit else self._roll_back)(loan)
+                self._loan.commit_watch = self._loan.final = None
+                (self._commit if commit else self._roll_back)(borrower)
             finally:
-                self._loans.remove(loan)
-                if not (self._loans or self._conn.closed):
-                    forget_traces(self._conn)
+                self._borrowers.remove(borrower)
+                if not (self._borrowers or self._conn.closed):
+                    self._loan.traces = None
                     self._run("release syncpool_base; savepoint syncpool_base")
 
     def close(self) -> None:
         """Stop the loans that are still open from reaching the session."""
         with self._lock:
-            while self._loans:
-                disarm(self._loans.pop().conn)
+            while self._borrowers:
+                self._borrowers.pop().conn._loan = None
 
-    def _wait(self, loan: _Loan, wait: Any, *args: Any, **kwargs: Any) -> Any:
-        statements = self._session.statements
-        statements.transaction_ended()
+    def _wait(self, borrower: _Borrower, wait: Any, *args: Any, **kwargs: Any) -> Any:
+        self._loan.nothing_pending()
         try:
             return wait(*args, **kwargs)
         finally:
-            loan.is_dirty |= statements.is_write_pending
+            borrower.is_dirty |= self._loan.is_write_pending
 
-    def _begin(self, loan: _Loan) -> None:
-        loan.savepoint, loan.is_dirty = f"syncpool_{next(self._numbers)}", False
-        self._run(f"savepoint {loan.savepoint}")
+    def _begin(self, borrower: _Borrower) -> None:
+        borrower.savepoint, borrower.is_dirty = f"syncpool_{next(self._numbers)}", False
+        self._run(f"savepoint {borrower.savepoint}")
 
-    def _commit(self, loan: _Loan) -> None:
+    def _commit(self, borrower: _Borrower) -> None:
         with self._lock:
-            if loan not in self._loans or not (loan.is_dirty or self._has_failed()):
+            if borrower not in self._borrowers or not (borrower.is_dirty or self._has_failed()):
                 return
             try:
                 self._run(_CHECK_DEFERRED, in_time=True)
             except psycopg.Error:
-                self._roll_back(loan)
+                self._roll_back(borrower)
                 raise
-            following.note_commit(loan.conn, self._session)
-            for each in self._loans:
-                if each is loan or not (each.is_dirty or is_in_block(each.conn)):
+            borrower.loan.note_commit(borrower.conn)
+            for each in self._borrowers:
+                if each is borrower or not (each.is_dirty or each.conn._num_transactions):
                     self._begin(each)
 
-    def _roll_back(self, loan: _Loan) -> None:
+    def _roll_back(self, borrower: _Borrower) -> None:
         with self._lock:
-            if loan not in self._loans or self._conn.closed or not (loan.is_dirty or self._has_failed()):
+            if (
+                borrower not in self._borrowers
+                or self._conn.closed
+                or not (borrower.is_dirty or self._has_failed())
+            ):
                 return
-            self._run(f"rollback to {loan.savepoint}")
-            self._session.statements.unwound()
+            self._run(f"rollback to {borrower.savepoint}")
+            self._loan.unwound()
             self._session.statements.forget()
-            loan.is_dirty = False
-            for each in self._loans:  # the later savepoints have gone
-                if int(each.savepoint.rpartition("_")[2]) > int(loan.savepoint.rpartition("_")[2]):
+            borrower.is_dirty = False
+            for each in self._borrowers:  # the later savepoints have gone
+                if int(each.savepoint.rpartition("_")[2]) > int(borrower.savepoint.rpartition("_")[2]):
                     self._begin(each)
 
     def _has_failed(self) -> bool:
-        return self._session.pgconn.transaction_status == INERROR
+        return bool(self._session.pgconn.transaction_status == INERROR)
 
     def _run(self, sql: str, in_time: bool = False) -> None:
         """Run SQL with no deadline, which would abort the test's work. With `in_time`, raise after one."""
-        if in_time and (limit := passed_limit()):
-            raise rolled_back(self._session, limit)
+        if in_time and (limit := passed_for(self._conn)):
+            raise rolled_back(self._loan, limit)
         Context().run(ask, self._conn, sql.encode())

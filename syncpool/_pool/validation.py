@@ -14,8 +14,7 @@ from psycopg.pq.abc import PGresult
 from .._connect.addresses import Address, reached
 from .._runtime.clock import Clock
 from .._session.protocol import TICK, NoAnswer
-from .._session.proven import ProvenSettings
-from .._session.release import call_with_connection
+from .._session.release import call_with_connection, leave_check_pending
 from .._session.session import Session
 from ..errors import one_line
 from ..events import CloseReason
@@ -61,85 +60,62 @@ class Validator:
         self._probe_timeout = min(max(connector.options.timeout / 2, MIN_PROBE_TIMEOUT), MAX_PROBE_TIMEOUT)
         self._round_trips = RecentDurations()
         self._checks = RecentDurations()
-        self._proven = ProvenSettings()
         self._canaries: dict[Address, Canary] = {}
 
-    def is_trusted(self, entry: Entry[Session], now: float) -> bool:
+    def is_ready(self, holder: Waiter[Session], now: float) -> bool:
+        """Return whether the holder's connection can be lent as it is, which is the usual case."""
+        entry = holder.entry
+        if entry is None or self._options.check:
+            return False
+        session = entry.resource
+        if not self._is_trusted(entry, now) or session.undo is not None:
+            return False
+        if session.pending_result:
+            try:
+                session.drain_pending(now)  # this waits for one tick at most
+            except psycopg.Error as error:
+                if not isinstance(error, NoAnswer):
+                    _note_failed_reset(self._connector, session, error)
+                return False
+        return session.is_open()
+
+    def _is_trusted(self, entry: Entry[Session], now: float) -> bool:
         """Return whether there is no reason to probe the entry's connection, or to close it."""
-        session, state = entry.resource, self._state
-        answered_at = session.last_response_at
+        state, answered_at = self._state, entry.resource.last_response_at
         return (
-            not session.pending_result
-            and now - answered_at < self._options.ping_after
+            now - answered_at < self._options.ping_after
             and answered_at > state.suspect_before
             and now < self._source.probe_due
             and now < entry.expires_at
             and entry.generation == state.generation
         )
 
-    def validate(
-        self,
-        holder: Waiter[Session],
-        deadline: float,
-        settings: dict[str, str] | None = None,
-        ping: bool = False,
-    ) -> Exception | None:
-        """Make the holder's connection ready. If it can't be lent, let go of it and return the cause.
-
-        Raises if the server refuses `settings`. The connection is then back in the pool.
-        """
+    def validate(self, holder: Waiter[Session], deadline: float, ping: bool = False) -> Exception | None:
+        """Make the holder's connection ready. If it can't be lent, let go of it and return the cause."""
         entry = holder.entry
         assert entry is not None
         session, now = entry.resource, Clock.now()
         try:
-            if session.pending_result:
+            if session.pending_result and not session.invalid_reason:
                 self._drain(entry, deadline)
-            if not session.is_open():
+            if session.invalid_reason or not session.is_open():
                 raise psycopg.OperationalError(f"the server closed the connection: {session.close_detail}")
-            failure = self._set_up(holder, deadline, settings, ping or not self.is_trusted(entry, now))
-            if failure is None:
+            ping = ping or not self._is_trusted(entry, now)
+            if (ping or self._options.check) and self._state.waiting:
+                self._pass_on_if_too_late(ping, holder.asked_at, deadline)
+            if ping:
+                self._probe(entry, deadline)
+            if not (self._options.check and (failure := self._run_check(session, deadline))):
                 return None
         except Unresponsive as error:
             self._discard_frozen(holder, error, now)
             return _detached(error)
-        except NoAnswer as error:
-            failure = _detached(error)
         except psycopg.Error as error:
-            if not (session.invalid_reason or session.is_lost):  # the server has only refused `settings`
-                self._connector.put_back(holder, Clock.now())
-                raise
-            session.invalidate(CloseReason.LOST, error)
+            if not isinstance(error, NoAnswer):
+                session.invalidate(CloseReason.LOST, error)
             failure = _detached(error)
         self._connector.put_back(holder, Clock.now())
         return failure
-
-    def _set_up(
-        self, holder: Waiter[Session], deadline: float, settings: dict[str, str] | None, ping: bool
-    ) -> Exception | None:
-        """Take the steps that cost a round trip. Return the error of a `check` that failed."""
-        entry = holder.entry
-        assert entry is not None
-        session = entry.resource
-        sends_settings = bool(
-            settings and not self._options.route.shares_sessions and settings not in self._proven
-        )
-        if (ping or sends_settings or self._options.check) and self._state.waiting:
-            self._pass_on_if_too_late(ping + sends_settings, holder.asked_at, deadline)
-        if ping:
-            self._probe(entry, deadline)
-        if self._options.check and (failure := self._run_check(session, deadline)):
-            return failure
-        if settings:
-            if sends_settings:
-                try:
-                    session.send_settings(settings)
-                    self._round_trip(entry, deadline)
-                except NoAnswer:
-                    session.undo_after_answer(reset=True)
-                    raise
-                self._proven.add(settings)
-            session.adopt_settings(settings, are_sent=sends_settings)
-        return None
 
     def _pass_on_if_too_late(self, round_trips: int, asked_at: float, deadline: float) -> None:
         """Leave the connection to the next in line, if this caller has too little time left to set it up.
@@ -182,8 +158,7 @@ class Validator:
         except Exception as error:
             # A check that has had nearly all of the pool's timeout was not short of time.
             was_hurried = Clock.now() - started_at < max(0.9 * options.timeout, MIN_PROBE_TIMEOUT)
-            if isinstance(error, NoAnswer) and was_hurried and session.leave_answer_pending():
-                session.undo_after_answer(reset=bool(options.reset_session))
+            if isinstance(error, NoAnswer) and was_hurried and leave_check_pending(session, options):
                 raise
             session.cut(CloseReason.CHECK_FAILED, one_line(error))  # its query may still be running
             message = f"`check` failed, so the connection is closed: {one_line(error)}"
@@ -240,7 +215,7 @@ class Validator:
 
     def _may_be_checking(self, session: Session) -> bool:
         """Return whether the pending answer may be to a check whose caller has left, which can be slow."""
-        return bool(session.undo and self._options.check)
+        return session.undo is not None
 
     def _discard_frozen(self, holder: Waiter[Session], error: Exception, since: float) -> None:
         """Close a frozen connection, and the idle ones that have not answered `since` then.
@@ -268,7 +243,7 @@ def drain_idle(connector: Connector, holder: Waiter[Session]) -> None:
     try:
         if session.pending_result and session.has_answered():
             session.drain_pending(Clock.now() + LEAST_PROBE_TIME)
-        elif session.undo and is_overdue:  # a `check` whose caller has left is still running
+        elif session.undo is not None and is_overdue:  # a `check` whose caller has left is still running
             session.invalidate(CloseReason.UNRESPONSIVE, "the server did not answer in time")
     except NoAnswer:
         pass  # the rest is still on its way

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from .._connect.positions import Position, is_reached
 from .._connect.server import Identity
@@ -15,8 +16,7 @@ from .._pool.validation import LEAST_PROBE_TIME, MAX_PROBE_TIMEOUT
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
 from .._session.connection import PooledConnection
-from .._session.lending import make_read_only
-from .._session.pin import pin
+from .._session.pinning import pin
 from ..errors import ConnectionRejected, NoReplica, PoolTimeout
 from ..metrics import Fallback
 from .choice import choose_replica
@@ -134,13 +134,13 @@ class Read:
             settings = {**(settings or {}), **READ_ONLY}
         options = replace(options, timeout=max(0.0, deadline - Clock.now()), settings=settings)
         try:
-            conn = monitor.primary.acquire(monitor.primary_pool, options, site)
+            conn: Any = monitor.primary.acquire(monitor.primary_pool, options, site)
         except (PoolTimeout, ConnectionRejected) as error:
             if monitor.replicas:
                 error.args = (f"{error}\nNo replica could serve this read ({reason}):{_states(monitor)}",)
             raise
-        make_read_only(conn)
-        return conn
+        conn.read_only = conn._loan.is_read_only = True
+        return conn  # type: ignore[no-any-return]
 
 
 def _ask_about(replica: Replica, server: Identity, token: Position, deadline: float) -> Fallback | None:

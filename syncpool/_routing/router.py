@@ -23,7 +23,7 @@ from .._pool.checkout import POOL_DEFAULT, CheckoutOptions, binding_deadline, ca
 from .._pool.context import CheckoutContext
 from .._runtime.clock import Clock
 from .._runtime.scope import SettingsBlock, Write, current_scope
-from .._session.lending import checkout_of, is_in_use, pool_of
+from .._session.connection import checkout_of, is_in_use, pool_of
 from ..errors import NoReplica, PoolTimeout
 from ..events import Listener
 from ..metrics import Fallback, RouterMetrics, ServerMetrics

@@ -47,6 +47,9 @@ class Write:
 class Scope:
     """A block. Its `unit` is the request or job that it is part of, or else the outermost block."""
 
+    #: Some scope of this process has had settings, or lost some. Until then no statement need look for them.
+    has_any_settings = False
+
     is_request = is_over = has_committed = False
     #: What made the scope, and what the context variable held until then.
     opener: object = None
@@ -105,6 +108,7 @@ class Scope:
 
     def use(self, family: object, settings: dict[str, str]) -> Layer:
         """Apply settings until this scope ends, in place of any that are in force under their names."""
+        Scope.has_any_settings = True
         self.layers.append(layer := Layer(next(_numbers), family, settings))
         return layer
 

@@ -1,6 +1,6 @@
-"""The lent connection, its cursor and its prepared statements: every use of psycopg's private names.
+"""A session and its loan, and the connection and cursors that a borrower gets.
 
-Importing it checks that the installed psycopg has those names.
+Importing it checks that the installed psycopg has the private names that these rely on.
 """
 
 import re

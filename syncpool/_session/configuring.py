@@ -8,25 +8,51 @@ from functools import cache
 from typing import Any
 
 import psycopg
-from psycopg.abc import PQGen
 
 from .._runtime.clock import Clock
-from . import protocol
+from . import guards, protocol
+from .statements import Query
 
 _TRANSCRIPT = "syncpool transcript"
 
 
 def connect_recording(base: type, conninfo: str, **kwargs: Any) -> psycopg.Connection[Any]:
     """Call a class's own `connect`, and keep what it sends for `take_transcript`."""
-    conn: psycopg.Connection[Any] = _recording_class(base).connect(conninfo, **kwargs)
+    return _recording_class(base).connect(conninfo, **kwargs)  # type: ignore[no-any-return]
+
+
+def record(conn: Any) -> None:
+    """Keep each statement and parameter that is sent from now on."""
+    transcript, manager = vars(conn).setdefault(_TRANSCRIPT, []), conn._prepared
+
+    def add(query: Query, *args: Any) -> Any:
+        transcript.extend([query.query, *(bytes(param) for param in query.params or () if param)])
+        return type(manager).maybe_add_to_cache(manager, query, *args)
+
+    manager.maybe_add_to_cache = add  # every class of cursor calls this for what it has sent
+
+
+def take_transcript(conn: Any) -> list[bytes]:
+    """Stop recording, and return what has been sent."""
     vars(conn._prepared).pop("maybe_add_to_cache", None)
-    return conn
+    return vars(conn).pop(_TRANSCRIPT, [])  # type: ignore[no-any-return]
 
 
-def take_transcript(conn: psycopg.Connection[Any]) -> list[bytes]:
-    """Return the statements and parameters that the `connect` of the connection's class has sent."""
-    transcript: list[bytes] = vars(conn).pop(_TRANSCRIPT, [])
-    return transcript
+@contextmanager
+def refusing_lasting_sql(conn: Any) -> Iterator[None]:
+    """Have the connection's cursors raise for SQL that would stay on a session which a pooler shares."""
+    usual = conn.cursor_factory
+
+    def _convert_query(cursor: Any, *args: Any) -> Any:
+        query = usual._convert_query(cursor, *args)
+        effects = guards.read(query.query, conn.pgconn)
+        guards.refuse_if_lasting(effects, [change.bind(query.params) for change in effects.changes])
+        return query
+
+    guarded = conn.cursor_factory = type(usual.__name__, (usual,), {"_convert_query": _convert_query})
+    yield
+    if conn.cursor_factory is guarded:
+        conn.cursor_factory = usual
 
 
 @cache
@@ -37,15 +63,7 @@ def _recording_class(base: type) -> Any:
     """
 
     def make(cls: type, *args: Any, **kwargs: Any) -> Any:
-        conn = base(*args, **kwargs)
-        transcript: list[bytes] = vars(conn).setdefault(_TRANSCRIPT, [])
-        add = conn._prepared.maybe_add_to_cache  # every class of cursor calls this for what it has sent
-
-        def record(query: Any, *args: Any) -> Any:
-            transcript.extend([query.query, *(bytes(param) for param in query.params or () if param)])
-            return add(query, *args)
-
-        vars(conn._prepared)["maybe_add_to_cache"] = record
+        record(conn := base(*args, **kwargs))
         return conn
 
     meta: Any = type("Recording", (type(base),), {"__call__": make})
@@ -59,7 +77,7 @@ def limiting_waits(conn: psycopg.Connection[Any], limit: float) -> Iterator[None
     """Raise `NoAnswer` from any one wait for the server that takes over `limit` seconds."""
     wait = conn.wait
 
-    def timed_wait(gen: PQGen[Any], *args: Any, **kwargs: Any) -> Any:
+    def timed_wait(gen: protocol.Exchange[Any], *args: Any, **kwargs: Any) -> Any:
         return wait(protocol.until(gen, Clock.now() + limit), *args, **kwargs)
 
     vars(conn)["wait"] = timed_wait

@@ -1,333 +1,302 @@
-"""The cursors of a lent connection. They show the pool each statement before anything is sent for it.
+"""The cursors of a lent connection. They show the loan each statement before anything is sent for it.
 
-BEGIN and the loan's `settings` travel with a transaction's first statement, which saves their round trips. If
+BEGIN and the loan's settings travel with a transaction's first statement, which saves their round trips. If
 a migration has made its prepared form stale, it is run again, since nothing has happened yet.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
 import psycopg
-from psycopg import generators, pq
-from psycopg._preparing import Prepare
-from psycopg.abc import PQGen
+from psycopg import pq
+from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
 
 from .._runtime.deadlines import current_limit
-from .._sql.reader import NOTHING, Effects
-from . import deadline, libpq, protocol, transactions
-from .driver_session import DriverSession
-from .protocol import COMMAND_OK, FATAL_ERROR, IDLE
-from .statements import Statements, is_stale
+from .._sql.reader import NOTHING
+from . import deadline, protocol, transactions
+from .connection import NO_STATEMENTS, PooledConnection
+from .loan import Loan
+from .protocol import COMMAND_OK, FATAL_ERROR, IDLE, Exchange
+from .reset import DROP_TEMP
+from .statements import PREPARED, UNPREPARED, is_stale
 
-#: An attribute that only the classes from `pooled_cursor` have.
-IS_POOLED = "_is_pooled_cursor"
-
-_PREPARED, _UNPREPARED = Prepare.YES, Prepare.NO  # enum members are slow to look up
 _SOME_ROWS = (pq.ExecStatus.SINGLE_TUPLE, pq.ExecStatus.TUPLES_CHUNK)
 _QUERIES = ("select", "insert", "update", "delete", "with")
 _DATE_TYPES = [psycopg.postgres.types[name].oid for name in ("date", "timestamp", "timestamptz", "interval")]
 
 
-def pooled_cursor(factory: Any) -> Any:
-    """Return a subclass of a cursor class that runs statements in this way. A function is left as it is."""
-    is_plain = isinstance(factory, type) and issubclass(factory, psycopg.Cursor)
-    return _subclass(factory) if is_plain and not hasattr(factory, IS_POOLED) else factory
+class PooledCursor(psycopg.Cursor[Any]):
+    """Comes first among the bases of a cursor's class. It leaves `execute` to psycopg and to tracers."""
+
+    __slots__ = ()
+    _lent: PooledConnection
+
+    def executemany(self, query: Any, params_seq: Iterable[Any], **options: Any) -> None:
+        conn = self._lent
+        loan = conn._loan or conn._refuse()
+        super().executemany(
+            query, _in_time(conn, loan, params_seq) if current_limit() else params_seq, **options
+        )
+        if not (conn._autocommit or loan.in_transaction):  # there were no rows, and psycopg would have begun
+            with conn.lock:
+                conn.wait(transactions.begin_now(conn, loan))
+
+    def _convert_query(self, query: Any, params: Any = None) -> Any:
+        conn = self._lent
+        if not conn.lock.locked():  # an older psycopg's mogrify(), which sends nothing
+            return super()._convert_query(query, params)
+        loan = conn._loan or conn._refuse()
+        if loan.settings:  # an earlier statement's loaders may be for other formats
+            self._tx = Transformer(self)
+        try:
+            converted = super()._convert_query(query, params)
+            loan.admit(converted, query)
+        except Exception:
+            # psycopg would have begun the transaction by now, so a transaction() block that follows is in it.
+            if not conn._autocommit and loan.session.pgconn.transaction_status == IDLE:
+                loan.last = NOTHING
+                conn._drive(loan, transactions.start_statement(conn, loan))
+            raise
+        if not (loan.local and loan.local.changes_dates):
+            return converted
+        # psycopg must hear of the new formats first. A loader reads them when it is made, and the rows may be
+        # loaded after the commit.
+        conn._drive(loan, transactions.start_statement(conn, loan))
+        self._tx = Transformer(self)
+        for oid in _DATE_TYPES:
+            for format in pq.Format:
+                self._tx.get_loader(oid, format)
+        return super()._convert_query(query, params)
+
+    def _maybe_prepare_gen(
+        self, pgq: Any, *, prepare: bool | None = None, binary: bool | None = None
+    ) -> Exchange[None]:
+        """Run the statement of `execute`, or one row of `executemany`."""
+        conn = self._lent
+        loan = conn._loan or conn._refuse()
+        session, effects, run = loan.session, loan.last, super()._maybe_prepare_gen
+        if effects.controls:  # preparing takes a round trip of its own, which a deadline would have to refuse
+            prepare = False
+        if conn._pipeline:
+            if not loan.is_started:
+                yield from transactions.start_statement(conn, loan)
+            elif effects.changes:  # executemany() converts it once, and then gives it new parameters
+                loan.admit(pgq)
+                loan.is_started = True
+            loan.is_unsynced = True
+            yield from run(pgq, prepare=prepare, binary=binary)
+            return
+        is_idle = session.pgconn.transaction_status == IDLE
+        begin = transactions.begin_command(conn, loan) if is_idle else loan.fresh_begin
+        can_repeat, loan.fresh_begin = is_idle or (begin and not loan.is_exposed), b""
+        try:
+            if is_idle and (loan.is_alone or _can_travel(loan, pgq, begin)):
+                yield from self._in_one_trip(loan, pgq, begin, prepare, binary)
+                return
+            if not loan.is_started:
+                yield from transactions.start_statement(conn, loan)
+            yield from run(pgq, prepare=prepare, binary=binary)
+        except psycopg.Error as error:
+            if not (can_repeat and session.statements.was_last_prepared and is_stale(error)):
+                raise
+            loan.note_failure(error)
+        else:
+            return
+        if (
+            session.pgconn.transaction_status != IDLE
+        ):  # in one message, so that a pooler keeps it on this server
+            yield from transactions.send(conn, loan, (b"ROLLBACK", *loan.opening(begin)))
+            yield from transactions.catch_up(conn, loan)
+        yield from transactions.start_statement(conn, loan)
+        yield from run(pgq, prepare=False, binary=binary)
+
+    def _in_one_trip(
+        self, loan: Loan, query: Any, begin: bytes, prepare: bool | None, binary: bool | None
+    ) -> Exchange[None]:
+        """Send the settings, BEGIN and the statement under one Sync, so that a failure skips what follows."""
+        conn, session, settings = self._lent, loan.session, loan.settings
+        pgconn, statements, resets = session.pgconn, session.statements, loan.resets_along
+        # These are the cases in which something has to be decided between the BEGIN and the statement.
+        if session.fence_reason or session.invalid_reason or (current_limit() and deadline.passed_for(conn)):
+            yield from transactions.start_statement(conn, loan)
+            begin, resets = b"", False
+        loan.is_started = True
+        before = [*settings.unsent] if settings else []
+        if begin:
+            before += loan.opening(begin) if loan.local else (begin,)
+        if loan.has_unfit_plans or loan.last.reads_sequence:
+            before += loan.take_preamble()
+        after = loan.closing(b"COMMIT") if begin and conn._autocommit else ()
+        if after:
+            loan.is_wrapped = True
+        elif begin:
+            loan.in_transaction = True
+        prepared, name = self._get_prepared(query, prepare)
+        is_new = prepared is not PREPARED and prepared is not UNPREPARED
+        # Statements that await DEALLOCATE are left to the ordinary reset, which sends that too.
+        # So is a call of the application's own code, since only its answer shows what it has changed.
+        resets = resets and not (
+            statements.has_orphans or (is_new and statements.is_full) or loan.last.is_opaque
+        )
+
+        results: list[PGresult] = []
+        refusal = None
+        pgconn.enter_pipeline_mode()
+        for step in before:
+            pgconn.send_query_params(step, None)
+        try:
+            if prepared is UNPREPARED:
+                super()._execute_send(query, force_extended=True, binary=binary)
+            else:
+                if is_new:
+                    pgconn.send_prepare(name, query.query, param_types=query.types)
+                self._send_query_prepared(name, query, binary=binary)
+        except psycopg.Error as error:  # it can be refused, as for too many parameters
+            refusal, after, resets = error, (), False
+        for step in after:
+            pgconn.send_query_params(step, None)
+        # The statement has a Sync of its own. Under a shared one, a failing reset would roll it back.
+        pgconn.pipeline_sync()
+        if resets:
+            for step in (*session.reset.after(loan), DROP_TEMP):
+                pgconn.send_query_params(step, None)
+            pgconn.pipeline_sync()
+
+        yield from protocol.pipeline_answers(pgconn, results)
+        if settings and 0 < (steps := len(settings.unsent)) <= len(results):
+            settings.unsent = () if results[steps - 1].status == COMMAND_OK else settings.unsent
+        own = len(before) + is_new
+        commit = own + 1 + after.index(b"COMMIT") if after else len(results)
+        if commit < len(results) and results[commit].status == COMMAND_OK:
+            loan.is_wrapped = False
+            del results[own + 1 :]  # it is committed, whatever follows
+        # An error may follow the rows: a deferred constraint is checked at the Sync.
+        failure = protocol.first_error(pgconn, results) or refusal
+        if resets and failure and name and is_stale(failure):  # it will be run again
+            yield from protocol.pipeline_answers(pgconn, [])
+            resets = False
+            if settings:  # the reset has undone them
+                settings.unsent = settings.steps
+        if resets:
+            session.leave_pending()
+            conn._prepared = NO_STATEMENTS  # or psycopg might drop a statement now
+        else:
+            pgconn.exit_pipeline_mode()
+            protocol.deliver_notifications(pgconn)
+        key = statements.maybe_add_to_cache(query, prepared, name)
+        if failure:
+            if is_new:  # nobody knows whether the server has prepared it
+                statements.forget()
+            try:
+                raise failure
+            finally:
+                del failure, refusal  # its traceback holds this frame
+        results = results[own : own + 1]
+        if loan.is_alone and results[0].command_status in (b"BEGIN", b"START TRANSACTION"):
+            raise psycopg.ProgrammingError("query() commits by itself: for a transaction, use connection()")
+        if prepared is not PREPARED or results[0].status == COMMAND_OK:
+            statements.validate(key, prepared, name, results)
+        self._set_results(results)
+
+    def _execute_send(self, query: Any, **options: Any) -> None:
+        conn = self._lent
+        loan = conn._loan or conn._refuse()
+        if not loan.is_started:  # it is a stream, a COPY or a server-side cursor
+            conn._drive(loan, transactions.start_statement(conn, loan))
+        super()._execute_send(query, **options)
+
+    def _stream_fetchone_gen(self, first: bool) -> Exchange[PGresult | None]:
+        """Read a stream's next rows. psycopg would drop an error that follows the last: its commit's."""
+        loan = self._lent._loan or self._lent._refuse()
+        pgconn, loan.has_streamed = loan.session.pgconn, True
+        while pgconn.is_busy():
+            if (yield protocol.READABLE):
+                pgconn.consume_input()
+        if (result := pgconn.get_result()) is None:
+            return None
+        if result.status in _SOME_ROWS and first:
+            self._set_results([result])
+        elif result.status in _SOME_ROWS:
+            self.pgresult = result
+            self._tx.set_pgresult(result, set_loaders=False)
+        else:
+            super()._check_results([result])
+            yield from protocol.answers(pgconn, rest := list[PGresult]())
+            protocol.deliver_notifications(pgconn)
+            protocol.raise_first_error(pgconn, rest)
+            if result.status != protocol.TUPLES_OK:
+                raise psycopg.ProgrammingError("the statement in stream() returns no rows: use execute()")
+            return None
+        return result  # type: ignore[no-any-return]
+
+    def _check_results(self, results: list[PGresult]) -> None:
+        """Drop a cancel's error that came after the commit, as it can when the server logs a slow query."""
+        if (
+            len(results) > 1
+            and (loan := self._lent._loan)
+            and results[-1].status == FATAL_ERROR
+            and results[-1].error_field(pq.DiagnosticField.SQLSTATE) == b"57014"
+            and len(results) == loan.last.count + 1
+            and loan.session.pgconn.transaction_status == IDLE
+        ):
+            results.pop()
+        super()._check_results(results)
+
+
+def _can_travel(loan: Loan, query: Any, begin: bytes) -> bool:
+    """Return whether a statement can share a pipeline with what must go ahead of it."""
+    effects = loan.last
+    if not (begin or (loan.settings and loan.settings.unsent)) or effects.count != 1 or effects.controls:
+        return False
+    if query.params:
+        return effects.command != "copy"
+    # Other SQL is left to the simple protocol, where it may do what a pipeline doesn't allow.
+    is_plain = effects.command in _QUERIES or (loan.session.is_shared and effects.command != "copy")
+    return is_plain and b"$" not in query.query
+
+
+def _in_time(conn: PooledConnection, loan: Loan, params_seq: Iterable[Any]) -> Iterator[Any]:
+    """Stop `executemany` at the deadline. A cancel would fall between its short statements."""
+    for params in params_seq:
+        if deadline.passed_for(conn):
+            break
+        yield params
+    if limit := deadline.passed_for(conn):
+        if not (conn._autocommit or loan.in_transaction):  # this begins the transaction, and refuses
+            conn._drive(loan, transactions.start_statement(conn, loan))
+        conn._drive(
+            loan,
+            deadline.refuse_statement(conn, loan, limit, "executemany() was stopped, and the rest not sent"),
+        )
+
+
+def _close_server_cursor(cursor: Any) -> None:
+    # Older releases of psycopg would ask the server, also on a connection that has been returned.
+    psycopg.Cursor.close(cursor) if cursor._lent.closed else super(PooledCursor, cursor).close()
 
 
 @lru_cache(maxsize=256)  # OpenTelemetry makes a class for each connection
-def _subclass(base: Any) -> Any:
-    def _convert_query(cursor: Any, query: Any, params: Any = None) -> Any:
-        converted = base._convert_query(cursor, query, params)
-        if isinstance(statements := cursor._conn._prepared, Statements):
-            statements.admit(converted, query)
-        session = getattr(cursor._conn, "_session", None)
-        if session is not None and session.local and session.local.changes_dates:
-            # A loader reads the format when it is made, and the rows may be loaded after the commit.
-            for oid in _DATE_TYPES:
-                for format in pq.Format:
-                    cursor._tx.get_loader(oid, format)
-        return converted
-
-    def _get_prepared(cursor: Any, query: Any, prepare: bool | None = None) -> Any:
-        conn = cursor._conn
-        if (
-            conn._pipeline
-            and isinstance(statements := conn._prepared, Statements)
-            and statements.last.changes
-        ):
-            statements.admit(query)  # executemany() converts it once, and then gives it new parameters
-        return base._get_prepared(cursor, query, prepare)
-
-    def _check_results(cursor: Any, results: list[PGresult]) -> None:
-        if len(results) > 1 and (session := getattr(cursor._conn, "_session", None)) is not None:
-            _drop_late_cancel(session, results)
-        base._check_results(cursor, results)
-
-    def _stream_send_gen(cursor: Any, query: Any, params: Any = None, **options: Any) -> PQGen[None]:
-        return _start_rows(cursor, query, params, base._stream_send_gen(cursor, query, params, **options))
-
-    def _start_copy_gen(cursor: Any, statement: Any, params: Any = None) -> PQGen[None]:
-        return _start_rows(cursor, statement, params, base._start_copy_gen(cursor, statement, params))
-
-    def _executemany_gen_pipeline(cursor: Any, query: Any, params_seq: Any, returning: bool) -> PQGen[None]:
-        return _in_time(
-            cursor, params_seq, lambda rows: base._executemany_gen_pipeline(cursor, query, rows, returning)
-        )
-
-    methods = [_convert_query, _get_prepared, _check_results, _stream_send_gen, _start_copy_gen]
-    members = {
-        method.__name__: method for method in (*methods, _executemany_gen_pipeline, _stream_fetchone_gen)
-    }
-    if base._execute_gen is psycopg.Cursor._execute_gen:
-        members["_execute_gen"] = _execute_gen
-    return type(base)(
-        base.__name__, (base,), {**members, IS_POOLED: True, "__slots__": (), "__module__": base.__module__}
-    )
+def _pooled(base: Any) -> Any:
+    if issubclass(base, PooledCursor):
+        return base
+    members: dict[str, Any] = {"__slots__": ("_lent",), "__module__": base.__module__}
+    if issubclass(base, psycopg.ServerCursor):
+        members["close"] = _close_server_cursor
+    return type(base)(base.__name__, (PooledCursor, base), members)
 
 
-def _execute_gen(
-    cursor: Any,
-    query: Any,
-    params: Any = None,
-    *,
-    prepare: bool | None = None,
-    binary: bool | None = None,
-    is_alone: bool = False,
-    resets: bool = False,
-) -> PQGen[None]:
-    """Run a statement. One that `is_alone` is that of `query()`, and with `resets` the reset goes along."""
-    conn = cursor._conn
-    session: DriverSession | None = getattr(conn, "_session", None)
-    if session is None:
-        yield from psycopg.Cursor._execute_gen(cursor, query, params, prepare=prepare, binary=binary)
-        return
-    pgconn, statements, pipeline = session.pgconn, session.statements, conn._pipeline
-    is_idle = is_first = pgconn.transaction_status == IDLE and not pipeline
-    if not (is_idle or pipeline) and conn._last_begin:
-        is_first = pgconn.error_message == conn._last_begin[1] != b""
-    converted = yield from _convert(cursor, session, query, params)
-    effects = statements.last
-    if effects.controls:  # preparing takes a round trip of its own, which a deadline would have to refuse
-        prepare = False
-    begin = transactions.begin_command(conn, session, effects) if is_idle else b""
-    try:
-        if is_idle and (is_alone or _can_travel(cursor, session, converted, effects, begin)):
-            yield from _in_one_trip(cursor, session, converted, begin, prepare, binary, is_alone, resets)
-        else:
-            yield from transactions.start_statement(conn, session, effects)
-            yield from cursor._maybe_prepare_gen(converted, prepare=prepare, binary=binary)
-    except psycopg.Error as error:
-        if not (is_first and statements.note_if_stale(error)):
-            raise
-        if pgconn.transaction_status != IDLE:  # in one message, so that a pooler keeps it on this server
-            begin = begin or conn._last_begin[0]
-            yield from transactions.send(conn, session, (b"ROLLBACK", *session.opening(begin)))
-            yield from transactions.follow_scope(conn, session)
-        yield from transactions.start_statement(conn, session, effects)
-        yield from cursor._maybe_prepare_gen(converted, prepare=False, binary=binary)
-    if pipeline:
-        yield from pipeline._communicate_gen()
-    if statements._to_flush and not is_alone:
-        yield from statements.maintain_gen(conn)
+def _new_cursor(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """Make a cursor of a lent connection one of ours, also if it is made by hand: `ClientCursor(conn)`."""
+    for argument in args or kwargs.values():
+        if isinstance(argument, PooledConnection):
+            cursor = object.__new__(_pooled(cls))
+            cursor._lent = argument
+            return cursor
+    return object.__new__(cls)
 
 
-def run_alone(cursor: Any, query: Any, params: Any, *, resets: bool = False, **options: Any) -> PQGen[None]:
-    """Run one statement by itself, in one round trip. With `resets`, the session's reset goes along."""
-    return _execute_gen(cursor, query, params, is_alone=True, resets=resets, **options)
-
-
-def _convert(cursor: Any, session: DriverSession, query: Any, params: Any) -> PQGen[Any]:
-    """Make a cursor ready for a statement, and return that as it will be sent. As a rule this does no I/O."""
-    conn = cursor._conn
-    yield from transactions.follow_scope(conn, session)
-    yield from _deferring_start(conn, cursor._start_query(query))
-    if session.local and session.local.changes_dates:  # psycopg must hear of them first
-        if not conn._autocommit:
-            yield from transactions.start_statement(conn, session, NOTHING)
-        else:  # whether to wrap it depends on its text
-            cursor._convert_query(query, params)
-            yield from transactions.start_statement(conn, session, session.statements.last)
-            yield from _deferring_start(conn, cursor._start_query(query))
-    try:
-        return cursor._convert_query(query, params)
-    except Exception:
-        # psycopg would have begun the transaction by now, so a transaction() block that follows is inside it.
-        if not conn._autocommit and session.pgconn.transaction_status == IDLE:
-            yield from transactions.start_statement(conn, session, NOTHING)
-        raise
-
-
-def _deferring_start(conn: Any, gen: PQGen[None]) -> PQGen[None]:
-    """Run a step of psycopg's, without the BEGIN that it would send."""
-    conn._is_start_deferred = True  # the connection's lock is held
-    try:
-        yield from gen
-    finally:
-        conn._is_start_deferred = False
-
-
-def _can_travel(cursor: Any, session: DriverSession, query: Any, effects: Effects, begin: bytes) -> bool:
-    """Return whether a statement can share a pipeline with what must go ahead of it, and gains by that."""
-    if not (begin or session.unsent_settings) or effects.count != 1 or effects.controls:
-        return False
-    if effects.command == "copy" or (b"$" in query.query and not query.params):
-        return False
-    # Some proxies deal badly with pipelines, so other SQL with no parameters is left to the simple protocol.
-    gains = isinstance(cursor, psycopg.ClientCursor) or session.is_following
-    return bool(query.params or (gains and effects.command in _QUERIES) or session.is_shared)
-
-
-def _in_one_trip(
-    cursor: Any,
-    session: DriverSession,
-    query: Any,
-    begin: bytes,
-    prepare: bool | None,
-    binary: bool | None,
-    is_alone: bool,
-    resets: bool,
-) -> PQGen[None]:
-    """Send the settings, BEGIN and the statement under one Sync, so that a failure skips what follows it."""
-    conn, pgconn, statements = cursor._conn, session.pgconn, session.statements
-    effects = statements.last
-    # These are the cases in which something has to be decided between the BEGIN and the statement.
-    if (
-        session.fence_reason
-        or session.invalid_reason
-        or pgconn.transaction_status != IDLE
-        or (current_limit() and conn._passed_limit())
-    ):
-        yield from transactions.start_statement(conn, session, effects)
-        begin, resets = b"", False
-    before = [*session.unsent_settings, *(session.opening(begin) if begin else ())]
-    before += statements.take_preamble(effects)
-    after = session.closing(b"COMMIT") if begin and conn._autocommit else ()
-    if after:
-        session.activity.wrap_began()
-    elif begin:
-        session.activity.transaction_began()
-    prepared, name = cursor._get_prepared(query, prepare)
-    # Statements that await DEALLOCATE are left to the ordinary reset, which sends that too.
-    # So is a call of the application's own code, since only its answer shows what it has changed.
-    resets = resets and not (statements.needs_cleanup() or effects.is_opaque)
-
-    results: list[PGresult] = []
-    refusal = None
-    pgconn.enter_pipeline_mode()
-    for step in before:
-        pgconn.send_query_params(step, None)
-    try:
-        if prepared is _UNPREPARED:
-            cursor._execute_send(query, force_extended=True, binary=binary)
-        else:
-            if prepared is not _PREPARED:
-                cursor._send_prepare(name, query)
-            cursor._send_query_prepared(name, query, binary=binary)
-    except psycopg.OperationalError as error:  # libpq can refuse a statement, as for too many parameters
-        refusal, after, resets = error, (), False
-    for step in after:
-        pgconn.send_query_params(step, None)
-    # The statement has a Sync of its own. Under a shared one, a failing reset would roll it back.
-    libpq.sync(pgconn)
-    if resets:
-        for step in session.take_reset_steps():
-            pgconn.send_query_params(step, None)
-        libpq.sync(pgconn)
-
-    yield from protocol.pipeline_answers(pgconn, results)
-    if session.unsent_settings:
-        session.settings_answered(results)
-    own = len(before) + (prepared is not _PREPARED and prepared is not _UNPREPARED)
-    commit = own + 1 + after.index(b"COMMIT") if after else len(results)
-    if commit < len(results) and results[commit].status == COMMAND_OK:
-        session.activity.wrap_ended()
-        del results[own + 1 :]  # it is committed, whatever follows
-    # An error may follow the rows: a deferred constraint is checked at the Sync.
-    failure = protocol.first_error(pgconn, results) or refusal
-    if resets and failure and name and is_stale(failure):  # it will be run again
-        yield from protocol.pipeline_answers(pgconn, [])
-        session.apply_with(session.loan_settings)  # the reset has undone them
-        resets = False
-    if resets:
-        session.pipeline_left_pending()
-    else:
-        pgconn.exit_pipeline_mode()
-        protocol.deliver_notifications(pgconn)
-    if failure:
-        if own > len(before):
-            statements.prepared_in_vain()
-        try:
-            raise failure
-        finally:
-            del failure, refusal  # its traceback holds this frame
-    results = results[own : own + 1]
-    if is_alone and results[0].command_status in (b"BEGIN", b"START TRANSACTION"):
-        raise psycopg.ProgrammingError("query() commits by itself: for a transaction, use connection()")
-    statements.validate(statements.maybe_add_to_cache(query, prepared, name), prepared, name, results)
-    cursor._set_results(results)
-
-
-def _drop_late_cancel(session: DriverSession, results: list[PGresult]) -> None:
-    """Drop a cancel's error that came after the commit, as it can when the server logs a slow statement."""
-    error = results[-1]
-    if (
-        error.status == FATAL_ERROR
-        and error.error_field(pq.DiagnosticField.SQLSTATE) == b"57014"
-        and len(results) == session.statements.last.count + 1
-        and session.pgconn.transaction_status == IDLE
-    ):
-        results.pop()
-
-
-def _start_rows(cursor: Any, query: Any, params: Any, send: PQGen[None]) -> PQGen[None]:
-    """Begin a stream() or a COPY, which psycopg's `send` then sends."""
-    conn = cursor._conn
-    if (session := getattr(conn, "_session", None)) is None or conn._pipeline:
-        yield from send
-        return
-    yield from _convert(cursor, session, query, params)
-    yield from transactions.start_statement(conn, session, session.statements.last)
-    yield from _deferring_start(conn, send)
-
-
-def _stream_fetchone_gen(cursor: Any, first: bool) -> PQGen[PGresult | None]:
-    """Read a stream's next rows. psycopg would drop an error that follows the last, such as its commit's."""
-    pgconn = cursor._pgconn
-    result: PGresult | None = yield from generators.fetch(pgconn)
-    if result is None:
-        return None
-    if result.status in _SOME_ROWS:
-        cursor.pgresult = result
-        cursor._tx.set_pgresult(result, set_loaders=first)
-        cursor._make_row = cursor._make_row_maker() if first else cursor._make_row
-        return result
-    if result.status not in (protocol.TUPLES_OK, COMMAND_OK):
-        cursor._raise_for_result(result)
-    rest: list[PGresult] = []
-    yield from protocol.answers(pgconn, rest)
-    protocol.deliver_notifications(pgconn)
-    protocol.raise_first_error(pgconn, rest)
-    if result.status == COMMAND_OK:
-        raise psycopg.ProgrammingError("the statement in stream() returns no rows: use execute()")
-    return None
-
-
-def _in_time(cursor: Any, params_seq: Iterable[Any], run: Callable[[Any], PQGen[None]]) -> PQGen[None]:
-    """Run `executemany`, and stop it at the deadline. A cancel would fall between its short statements."""
-    conn, limit = cursor._conn, None
-
-    def in_time() -> Iterator[Any]:
-        nonlocal limit
-        for params in params_seq:
-            if limit := conn._passed_limit():
-                return
-            yield params
-        limit = conn._passed_limit()
-
-    yield from run(in_time() if current_limit() and getattr(conn, "_session", None) else params_seq)
-    if limit:
-        yield from deadline.refuse_statement(conn, conn._session, limit, "executemany() was stopped")
+psycopg.Cursor.__new__ = staticmethod(_new_cursor)  # type: ignore[method-assign]

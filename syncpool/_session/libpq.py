@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import psycopg
 from psycopg import pq
 from psycopg.pq.abc import PGconn
 
@@ -36,22 +35,9 @@ def _find(name: str, result: str, *arguments: str) -> Callable[..., Any] | None:
     return None
 
 
-_pipeline_sync = None if pq.__impl__ == "python" else _find("PQpipelineSync", "c_int", "c_void_p")
 _get_cancel = _find("PQgetCancel", "c_void_p", "c_void_p") if pq.__impl__ != "python" else None
 _cancel = _get_cancel and _find("PQcancel", "c_int", "c_void_p", "c_void_p", "c_int")
 _free_cancel = _get_cancel and _find("PQfreeCancel", "void", "c_void_p")
-
-
-def sync(pgconn: PGconn) -> None:
-    """Send a pipeline's Sync, if possible with the GIL released.
-
-    psycopg's C module keeps the GIL for this send alone. If the kernel then runs something else on that core,
-    such as a local server that the send has woken, all of the process's threads stand still.
-    """
-    if _pipeline_sync is None:
-        pgconn.pipeline_sync()
-    elif not _pipeline_sync(pgconn.pgconn_ptr):  # that of a closed connection is None, which libpq refuses
-        raise psycopg.OperationalError(f"sending failed: {pgconn.get_error_message()}")
 
 
 def blocking_cancel(pgconn: PGconn) -> Callable[[], object]:

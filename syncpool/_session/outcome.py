@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import psycopg
-from psycopg.abc import PQGen
 
 from .._sql.reader import NOTHING, Effects
 from ..errors import CommitOutcomeUnknown, one_line
-from .driver_session import DriverSession
-from .protocol import IDLE, ask
+from .protocol import IDLE, Exchange, ask
 
 
 class Fenced(psycopg.OperationalError):
@@ -34,10 +34,24 @@ class CommitWatch:
         self.may_have_committed = self._before_commit
 
 
-def has_written(session: DriverSession) -> PQGen[bool]:
+def has_written(loan: Any) -> Exchange[bool]:
     """Find out whether the open transaction has written anything. A NOTIFY is written only at the commit."""
     question = b"select pg_catalog.pg_current_xact_id_if_assigned() is not null"
-    return session.statements.is_notify_pending or (yield from ask(session.pgconn, question))
+    return loan.is_notify_pending or (yield from ask(loan.session.pgconn, question))
+
+
+def has_ended(conn: Any, loan: Any) -> bool:
+    """Return whether an exchange that is over has left no transaction open."""
+    pgconn = loan.session.pgconn
+    if conn._pipeline is None:  # a pipeline that is not the borrower's holds the reset of a query()
+        return pgconn.transaction_status == IDLE or bool(pgconn.pipeline_status)
+    return not (loan.is_unsynced or pgconn.transaction_status != IDLE or conn._pipeline.result_queue)
+
+
+def may_have_committed(loan: Any, error: psycopg.Error) -> bool:
+    """Return whether an exchange that has raised may have committed a pending write all the same."""
+    is_partial = loan.is_procedure_pending or (loan.last.commits and loan.last.count > 1)
+    return is_partial or isinstance(error, CommitOutcomeUnknown)
 
 
 def is_goodbye(error: psycopg.Error) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps a loan behind a transaction pooler on one server.
+"""Keeps a loan behind a transaction pooler on the server that was measured.
 
 Such a pooler may send each transaction to another server, so a question in one proves nothing about the next.
 But it can't give a server's session away until that has reported "ready for query", which a server does only
@@ -8,118 +8,76 @@ borrower's next transaction, or autocommit statement, goes to the server that ha
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import psycopg
-from psycopg.abc import PQGen
-from psycopg.pq.abc import PGresult
+from psycopg.pq.abc import PGconn, PGresult
 
-from . import protocol, tracers
+from ..events import CloseReason
+from . import protocol
+from .loan import Loan
+from .protocol import Exchange
 
-#: Waits that send nothing outside a transaction or a pipeline. Any other is taken to use up the pin.
-_SILENT = (
-    "_commit_gen",
-    "_rollback_gen",
-    "_set_autocommit_gen",
-    "_set_isolation_level_gen",
-    "_set_read_only_gen",
-    "_set_deferrable_gen",
-)
+_STARTED = b"select extract(epoch from pg_catalog.pg_postmaster_start_time())"
+_IF_REPLAYED = b"select (%s where pg_catalog.pg_last_wal_replay_lsn() - '0/0' >= %%d)" % _STARTED
 
 
-class PinnedSession(Protocol):
-    """What a pin tells its session."""
+def pin(conn: Any, accepts: Callable[[str], bool], replayed: int, deadline: float) -> bool:
+    """Keep a loan's transactions on a server that `accepts`. Return False if the first can't go there.
 
-    def pin_taken(self) -> None: ...
-
-    def pin_used(self) -> None: ...
-
-    def pipeline_left_pending(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Question:
-    """The SQL that asks a server who it is."""
-
-    select: bytes
-    #: The same, in a transaction of its own.
-    in_transaction: tuple[bytes, ...]
+    `accepts` is given the start time of the server that answered, as in `Identity.started`. It is given
+    an empty string if the server is short of the WAL position `replayed`, as it may be after a crash.
+    """
+    loan = conn._loan
+    session, loan.is_used = loan.session, True
+    loan.pin = Pin(_IF_REPLAYED % replayed if replayed else _STARTED, accepts)
+    try:
+        return accepts(protocol.drive(session.pgconn, loan.pin.ask(session.pgconn), deadline))
+    except protocol.NoAnswer:
+        session.pgconn.pipeline_sync()
+        session.leave_pending()
+    except psycopg.Error as error:
+        session.invalidate(CloseReason.LOST if session.is_lost else CloseReason.CHECK_FAILED, error)
+    except BaseException:
+        session.invalidate(CloseReason.INTERRUPTED)
+        raise
+    return False
 
 
 class Pin:
-    """Stands in for a lent connection's `wait`, and pins the session ahead of each transaction.
-
-    `accepts` is given the answer to `question`.
-    """
-
-    def __init__(
-        self,
-        conn: psycopg.Connection[Any],
-        session: PinnedSession,
-        question: Question,
-        accepts: Callable[[str], bool],
-    ) -> None:
-        # A cycle would keep an abandoned loan from being collected.
-        self._borrower = weakref.ref(tracers.unwrap(conn))
-        self._link = conn.pgconn
-        self._session = session
+    def __init__(self, question: bytes, accepts: Callable[[str], bool]) -> None:
         self._question = question
         self._accepts = accepts
-        self._is_pinned = False
+        #: The checkout's own question still holds the server.
+        self._is_fresh = True
 
-    def take(self, deadline: float) -> bool:
-        """Pin the loan's first transaction, and guard the rest. Return False if the server is the wrong one.
-
-        After `NoAnswer`, the answer is left for the next checkout.
-        """
-        try:
-            answer = protocol.drive(self._link, self.exchange(self._question.in_transaction), deadline)
-        except protocol.NoAnswer:
-            self._link.pipeline_sync()
-            self._session.pipeline_left_pending()
-            raise
-        self._is_pinned = self._accepts(answer)
-        vars(self._borrower())["wait"] = self
-        return self._is_pinned
-
-    def __call__(self, gen: PQGen[Any], *args: Any, **kwargs: Any) -> Any:
-        conn, question, name = self._borrower(), self._question, getattr(gen, "__name__", "")
-        assert conn is not None
-        wait, pgconn = type(conn).wait, self._link
-        if conn.closed or pgconn.transaction_status != protocol.IDLE:
-            return wait(conn, gen, *args, **kwargs)
-        in_pipeline = pgconn.pipeline_status
-        if name in _SILENT and not in_pipeline:
-            return wait(conn, gen, *args, **kwargs)
-        was_pinned, self._is_pinned = self._is_pinned, False
-        # An aborted pipeline runs nothing until its next Sync.
-        if not (was_pinned or in_pipeline == psycopg.pq.PipelineStatus.ABORTED):
-            # In autocommit, the statements between two Syncs share a transaction, which must not be ended.
-            may_be_open = in_pipeline and conn.autocommit and name != "_enter_gen"
-            statements = (question.select,) if may_be_open else question.in_transaction
-            if not self._accepts(wait(conn, self.exchange(statements))):
-                raise psycopg.OperationalError(
-                    "the replica's address led to another server than the one that was measured, so this "
-                    "read was not run: it could have been stale. Borrow a connection again. If a load "
-                    "balancer is behind the pooler, list each replica on its own."
-                )
+    def renew(self, conn: Any, loan: Loan) -> Exchange[None]:
+        """Pin the session ahead of anything that is sent outside a transaction."""
+        pgconn = loan.session.pgconn
         if conn.autocommit:  # preparing a statement takes a Sync of its own, which would use up the pin
             conn.prepare_threshold = None
-        value = wait(conn, gen, *args, **kwargs)
-        if pgconn.transaction_status != protocol.IDLE or name == "_execute_gen":
-            if in_pipeline:  # a statement may have been sent with no Sync
-                self._session.pin_taken()
-            else:
-                self._session.pin_used()
-        return value
+        was_fresh, self._is_fresh = self._is_fresh, False
+        # An aborted pipeline runs nothing until its next Sync.
+        is_aborted = pgconn.pipeline_status == psycopg.pq.PipelineStatus.ABORTED
+        if was_fresh or is_aborted or pgconn.transaction_status != protocol.IDLE:
+            return
+        if not self._accepts((yield from self.ask(pgconn, loan.is_unsynced))):
+            raise psycopg.OperationalError(
+                "the replica's address led to another server than the one that was measured, so this "
+                "read was not run: it could have been stale. Borrow a connection again. If a load "
+                "balancer is behind the pooler, list each replica on its own."
+            )
 
-    def exchange(self, statements: tuple[bytes, ...]) -> PQGen[str]:
-        """Send the statements with no Sync, and return the answer to the question among them."""
-        pgconn = self._link
-        self._session.pin_taken()
+    def ask(self, pgconn: PGconn, is_unsynced: bool = False) -> Exchange[str]:
+        """Send the question with no Sync, and return the answer.
+
+        A transaction of its own leaves the borrower's free to choose its isolation level and snapshot. But in
+        autocommit, the statements between two Syncs share a transaction, which must not be ended.
+        """
+        statements = [self._question]
+        if not is_unsynced:
+            statements = [b"begin isolation level read committed", self._question, b"commit"]
         if not (in_pipeline := pgconn.pipeline_status):
             pgconn.enter_pipeline_mode()
         for statement in statements:
@@ -135,4 +93,4 @@ class Pin:
             pgconn.exit_pipeline_mode()
         if error:
             raise error
-        return protocol.first_row(results[statements.index(self._question.select)])[0]
+        return protocol.first_row(results[statements.index(self._question)])[0]

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Callable, Generator, Sequence
+from selectors import EVENT_READ, EVENT_WRITE
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import pq, waiting
-from psycopg.abc import PQGen
 from psycopg.errors import error_from_result
 from psycopg.pq.abc import PGcancelConn, PGconn, PGresult
 
@@ -17,6 +16,8 @@ from .._runtime import sockets
 from .._runtime.clock import Clock
 
 _Value = TypeVar("_Value")
+#: Yields what to wait for on the socket, and is sent what is ready. psycopg runs all its I/O in this way.
+Exchange = Generator[Any, Any, _Value]
 
 # Plain ints: the hot paths compare them with what libpq gives, and enum members are slow to look up.
 IDLE = int(pq.TransactionStatus.IDLE)
@@ -29,8 +30,8 @@ COMMAND_OK = int(pq.ExecStatus.COMMAND_OK)
 TUPLES_OK = int(pq.ExecStatus.TUPLES_OK)
 PIPELINE_SYNC = int(pq.ExecStatus.PIPELINE_SYNC)
 _COPYING = {int(pq.ExecStatus.COPY_IN), int(pq.ExecStatus.COPY_OUT), int(pq.ExecStatus.COPY_BOTH)}
-_READABLE = waiting.Wait.R
-_POLL_WAITS = {pq.PollingStatus.READING.value: _READABLE, pq.PollingStatus.WRITING.value: waiting.Wait.W}
+READABLE, _WRITABLE, _EITHER = map(waiting.Wait, (EVENT_READ, EVENT_WRITE, EVENT_READ | EVENT_WRITE))
+_POLL_WAITS = {pq.PollingStatus.READING.value: READABLE, pq.PollingStatus.WRITING.value: _WRITABLE}
 
 NEVER = math.inf
 #: How often a timed wait looks at the clock.
@@ -41,7 +42,7 @@ class NoAnswer(psycopg.OperationalError):
     """The server did not answer in time. The connection is left in mid-exchange."""
 
 
-def until(gen: PQGen[_Value], deadline: float) -> PQGen[_Value]:
+def until(gen: Exchange[_Value], deadline: float) -> Exchange[_Value]:
     """Run an exchange, and raise `NoAnswer` if it is still waiting at `deadline`."""
     try:
         wanted = next(gen)
@@ -54,7 +55,7 @@ def until(gen: PQGen[_Value], deadline: float) -> PQGen[_Value]:
         return value
 
 
-def drive(pgconn: PGconn, gen: PQGen[_Value], deadline: float) -> _Value:
+def drive(pgconn: PGconn, gen: Exchange[_Value], deadline: float) -> _Value:
     """Wait on the socket until the exchange ends, and return its value. Raise `NoAnswer` at `deadline`."""
     if not sockets.SHUTDOWN_WAKES:
         gen = sockets.noticing_shutdown(gen, pgconn)
@@ -76,24 +77,24 @@ def handshake(poll: Callable[[], int], pgconn: PGconn | PGcancelConn, deadline: 
     return status == pq.PollingStatus.OK
 
 
-def _until_ready(wanted: waiting.Wait) -> PQGen[None]:
+def _until_ready(wanted: waiting.Wait) -> Exchange[None]:
     while not (yield wanted):
         pass
 
 
-def flush(pgconn: PGconn) -> PQGen[None]:
+def flush(pgconn: PGconn) -> Exchange[None]:
     """Send all that libpq has buffered. This reads too, or a server that is writing would never read."""
     while pgconn.flush():
-        if (yield waiting.Wait.RW) & waiting.Ready.R:
+        if (yield _EITHER) & EVENT_READ:
             pgconn.consume_input()
 
 
-def answers(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
+def answers(pgconn: PGconn, results: list[PGresult]) -> Exchange[None]:
     """Read the answer to one message. What has come is kept, even if the link drops before the end."""
     if pgconn.flush():
         yield from flush(pgconn)
     while pgconn.is_busy() or not take_answer(pgconn, results):
-        if (yield _READABLE):
+        if (yield READABLE):
             pgconn.consume_input()
 
 
@@ -108,14 +109,14 @@ def take_answer(pgconn: PGconn, results: list[PGresult]) -> bool:
     return False
 
 
-def pipeline_answers(pgconn: PGconn, results: list[PGresult]) -> PQGen[None]:
+def pipeline_answers(pgconn: PGconn, results: list[PGresult]) -> Exchange[None]:
     """Read a pipeline's results up to its next Sync. If the server hangs up and has said why, raise that."""
     try:
         if pgconn.flush():
             yield from flush(pgconn)
         while True:
             if pgconn.is_busy():
-                if (yield _READABLE):
+                if (yield READABLE):
                     pgconn.consume_input()
             elif (result := pgconn.get_result()) is None:
                 if pgconn.transaction_status != ACTIVE:
@@ -135,16 +136,6 @@ def deliver_notifications(pgconn: PGconn) -> None:
     while notification := pgconn.notifies():
         if pgconn.notify_handler:
             pgconn.notify_handler(notification)
-
-
-def bookmark(pgconn: PGconn) -> bytes:
-    """Return a value that `pgconn.error_message` keeps until anything is sent, even through the raw `pgconn`.
-
-    libpq clears that message at each new command. Ending a COPY when there is none sets it, with no I/O.
-    """
-    with suppress(psycopg.OperationalError):
-        pgconn.put_copy_end()
-    return pgconn.error_message
 
 
 def encoding(pgconn: PGconn) -> str:
@@ -168,7 +159,7 @@ def raise_first_error(pgconn: PGconn, results: list[PGresult]) -> None:
             raise error_from_result(result, encoding=encoding(pgconn))
 
 
-def exchange(pgconn: PGconn, sql: bytes) -> PQGen[list[PGresult]]:
+def exchange(pgconn: PGconn, sql: bytes) -> Exchange[list[PGresult]]:
     """Send one message of SQL, and return its results. Raise the first error among them."""
     results: list[PGresult] = []
     pgconn.send_query(sql)
@@ -177,7 +168,7 @@ def exchange(pgconn: PGconn, sql: bytes) -> PQGen[list[PGresult]]:
     return results
 
 
-def pipelined(pgconn: PGconn, steps: Sequence[bytes]) -> PQGen[list[PGresult]]:
+def pipelined(pgconn: PGconn, steps: Sequence[bytes]) -> Exchange[list[PGresult]]:
     """Like `exchange`, for single statements. It also works in a pipeline that has nothing outstanding."""
     results: list[PGresult] = []
     if not (was_in_pipeline := pgconn.pipeline_status):
@@ -192,7 +183,14 @@ def pipelined(pgconn: PGconn, steps: Sequence[bytes]) -> PQGen[list[PGresult]]:
     return results
 
 
-def ask(pgconn: PGconn, question: bytes) -> PQGen[bool]:
+def command(conn: Any, sql: bytes) -> Exchange[None]:
+    """Run a command as psycopg runs its own, and in a pipeline wait for its answer too."""
+    yield from conn._exec_command(sql)
+    if conn._pipeline:
+        yield from conn._pipeline._sync_gen()
+
+
+def ask(pgconn: PGconn, question: bytes) -> Exchange[bool]:
     """Return the answer to a SELECT of one boolean, in a pipeline or outside one."""
     results = (
         yield from pipelined(pgconn, [question]) if pgconn.pipeline_status else exchange(pgconn, question)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from psycopg.pq.abc import PGresult
 
 from .._sql.settings import apply_sql, assignments
-from .statements import DISCARD_PLANS, DISCARD_SEQUENCES, Statements
+from .statements import Statements
 
 # With the SELECT below, DISCARD SEQUENCES and DISCARD TEMP, this is DISCARD ALL less prepared statements and
 # plans. RESET ALL comes first, so that a borrower's statement_timeout can't cancel the rest.
 _CLEAR = (b"reset all", b"set session authorization default", b"close all", b"unlisten *")
 DROP_TEMP = b"discard temp"
+DISCARD_PLANS = b"discard plans"
+DISCARD_SEQUENCES = b"discard sequences"
 DISCARD_ALL = b"discard all"
 DEALLOCATE_ALL = b"deallocate all;"
 
@@ -38,7 +41,10 @@ class Reset:
     """
 
     def __init__(self, baseline: Mapping[str, str]) -> None:
-        self.baseline = baseline
+        #: The session may hold an earlier loan's currval().
+        self.has_old_currval = False
+        #: A loan has called currval() or lastval(), so others will.
+        self.reads_sequences = False
         calls = [b"pg_catalog.pg_my_temp_schema()", b"pg_catalog.pg_advisory_unlock_all()"]
         self._calls = calls + assignments(baseline)
         self._has_temp_schema = self._has_cached_sequence = False
@@ -49,14 +55,13 @@ class Reset:
         #: Follows DISCARD ALL. Empty if there is nothing to restore.
         self.restore = apply_sql(baseline) if baseline else b""
 
-    def after(self, loan: Statements) -> tuple[bytes, ...]:
+    def after(self, loan: Any) -> tuple[bytes, ...]:
         """Return the statements that follow this loan, less `DROP_TEMP`, which a commit needn't wait for."""
         self._writing_loans += loan.has_written
         asks = loan.has_written and (self._writing_loans <= _FIRST_WRITES or not self._writing_loans % _EVERY)
-        asks = asks and not loan.reads_sequences
-        keeps_sequences = asks or (self._has_cached_sequence and not loan.reads_sequences)
-        if keeps_sequences or loan.has_old_currval:
-            loan.sequences_reset(were_discarded=not keeps_sequences)
+        asks = asks and not self.reads_sequences
+        keeps_sequences = asks or (self._has_cached_sequence and not self.reads_sequences)
+        self.has_old_currval = keeps_sequences
         if not (keeps_sequences or self._has_temp_schema or loan.leftovers or loan.has_own_plans):
             return self._usual
         loan.notice_new_dates()
@@ -65,7 +70,7 @@ class Reset:
         extras += [_PREPARED_BY_SQL] * ("prepare" in loan.leftovers) + [_TEMP_OBJECTS] * self._has_temp_schema
         return self._build(discards, extras)
 
-    def answered(self, result: PGresult, statements: Statements, *, has_dropped_temp: bool) -> bytes:
+    def answered(self, result: PGresult, statements: Statements, has_dropped_temp: bool) -> bytes:
         """Take in the result of the reset's SELECT. Return the SQL that is still to be sent, if any."""
         self._has_temp_schema = result.get_value(0, 0) != b"0"
         if result.nfields == len(self._calls) and not self._has_temp_schema:
@@ -80,8 +85,7 @@ class Reset:
             statements.all_deallocated()
             steps.append(DEALLOCATE_ALL.rstrip(b";"))
         if b"cached" in found:
-            self._has_cached_sequence = found[b"cached"]
-            statements.sequences_reset(were_discarded=not self._has_cached_sequence)
+            self.has_old_currval = self._has_cached_sequence = found[b"cached"]
             steps += [DISCARD_SEQUENCES] * (not self._has_cached_sequence)
         return b";".join(steps)
 

@@ -1,140 +1,178 @@
-"""One physical connection, as the pool sees it between loans and behind them."""
+"""One physical connection: its baseline, the pool's own messages on it, and the ways to end it."""
 
 from __future__ import annotations
 
 import atexit
+import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import psycopg
+from psycopg import pq
 from psycopg.pq.abc import PGresult
 
 from .._config.options import Route
-from .._runtime import fork_hooks, threads
+from .._runtime import fork, fork_hooks, threads
 from .._runtime.clock import Clock
 from .._runtime.locks import new_lock
 from .._runtime.sockets import Socket
-from .._sql.settings import DATE_FORMATS, IDENTITY, QUOTING, affects_plans, apply_sql, normalized, set_sql
+from .._sql.settings import normalized, relevant
+from ..errors import one_line
 from ..events import CloseReason
-from . import cancel, protocol
-from .driver_session import DriverSession
-from .lending import session_of
+from . import cancel, protocol, template, tracers
+from .loan import Loan
 from .local_settings import LocalSettings
 from .reset import DEALLOCATE_ALL, DROP_TEMP, Reset, is_answer
-from .statements import DISCARD_PLANS
+from .statements import Statements
 
 #: How long the server may take to accept a message of the pool's own.
 SEND_TIMEOUT = 2.0
-_READ_BY_CLIENT = frozenset(name.lower() for name in (*DATE_FORMATS, *QUOTING))
+#: libpq reads what has come before it meets the end of a socket, and at least 8 kB at a time.
+_MOST_READS = 4096
 
 #: Unlike a WeakSet, this can be listed while other threads add to it: `keyrefs` copies it in one step.
 _sessions: weakref.WeakKeyDictionary[Session, None] = weakref.WeakKeyDictionary()
 
 
-class Session(DriverSession):
-    """Adds the pool's own messages, the settings and the reset, and the ways to end the session.
+class Session:
+    """Only the holder of its entry may use a session. `cut`, `fence` and `is_silent` are for any thread."""
 
-    Only the holder of its entry may use a session. `cut` and `is_silent` are for any thread.
-    """
+    # With many more fields in a dict, CPython would look each method up the slow way. These seldom change.
 
-    __slots__ = (
-        "_answers",
-        "_closing",
-        "_pool_local",
-        "_pool_settings",
-        "_silence_limit",
-        "_users_at_cut",
-        "backend_pid",
-        "is_detached",
-        "is_pinned",
-        "last_response_at",
-        "loan_names",
-        "login_notes",
-        "pending_result",
-        "probe_sql",
-        "reset",
-        "route",
-        "socket",
-        "undo",
-        "watchers",
-    )
+    #: As the server knows it, for reports. None behind a transaction pooler, where it keeps changing.
+    backend_pid: int | None = None
+    #: No proxy stands between the session and its server.
+    is_direct = False
+    #: Its server took writes at the login, and its transactions are to be read-only.
+    was_writable = is_read_only = False
+    #: The SQL of a probe: by default a ping, or else a question about which server it is.
+    probe_sql = b""
+    #: What an integration has noted at the login.
+    login_notes: Any = None
+    #: It has left the pool on loan, and is closed at the return.
+    is_detached = False
+    #: The SQLSTATE with which the server ended the session, if it gave one.
+    fatal_sqlstate: str | None = None
+    #: The pending answer is to a `check` whose caller has left. This is the SQL that undoes it afterwards.
+    undo: bytes | None = None
+    #: The threads that were using the connection when it was cut. None stands for one that isn't known.
+    _users_at_cut: frozenset[int | None] = frozenset()
 
-    def __init__(
-        self, conn: psycopg.Connection[Any], route: Route, silence_limit: float, family: object
-    ) -> None:
-        super().__init__(conn, route.has_pooler, family)
-        self.route = route
-        #: As the server knows it, for reports. None behind a transaction pooler, where it keeps changing.
-        self.backend_pid: int | None = None
+    def __init__(self, conn: psycopg.Connection[Any], route: Route, silence_limit: float, family: object):
+        #: Stands for its database in a scope.
+        self.family = family
+        self.route, self.is_shared = route, route.shares_sessions
+        #: The connection that logged in, inside its tracer's proxy if it has one. It is never lent.
+        self.conn = conn
+        self._wrap = tracers.wrapper_like(conn)
+        self.pgconn = conn.pgconn
+        self.process = fork.process_mark()
         self.socket = Socket(self.pgconn.socket)
         self.socket.limit_silence(silence_limit)
         self._silence_limit = silence_limit
         # Keeps `cut` in one thread from reading a pgconn that `close` in another is freeing.
         self._closing = new_lock()
-        #: The threads that were using the connection when it was cut. None stands for one that isn't known.
-        self._users_at_cut: set[int | None] = set()
+        vars(conn)["_pool"] = None  # its presence stops psycopg from warning when a pool is never closed
 
-        #: The SQL of a probe: by default a ping, or else a question about which server it is.
-        self.probe_sql = b""
+        #: The baseline: its settings, their reset, and the attributes of a connection object that is lent.
+        self.settings: Mapping[str, str] = {}
+        self.local: LocalSettings | None = None
+        self.reset = Reset({})
+        self.statements = Statements(self.pgconn)
+        self._template: dict[str, Any] = {}
+
+        self.loan: Loan | None = None
+        #: A weak reference to the connection object that is lent.
+        self.borrower: Callable[[], Any] | None = None
+        #: The ids of the threads that are in an exchange with the server, and so perhaps inside libpq.
+        self.waiting_threads: set[int] = set()
+        self.last_wait_ended_at = 0.0
+        #: An exception has left the server running a query that nobody is waiting for.
+        self.has_orphan_query = False
         #: A message of the pool's own has been sent, and its answer not read.
         self.pending_result: Literal["message", "pipeline"] | None = None
         self._answers: list[PGresult] = []
-        #: The pending answer is to a set-up whose caller has left. This says how to undo that afterwards.
-        self.undo: Literal["rollback", "reset"] | None = None
         #: When the server was last known to be there.
         self.last_response_at = Clock.now()
 
-        self.reset = Reset({})
-        #: Every name that has been in the loan's `settings`.
-        self.loan_names: tuple[str, ...] = ()
-        #: A transaction pooler is keeping a server for this session, until it is sent any message.
-        self.is_pinned = False
-        #: Behind a transaction pooler: the pool's `settings`, as given and as a transaction sets them.
-        self._pool_settings: Mapping[str, str] = {}
-        self._pool_local: LocalSettings | None = None
-        #: It has left the pool on loan, and is closed at the return.
-        self.is_detached = False
-        #: What an integration has noted at the login, and those of its objects that hear of the close.
-        self.login_notes: Any = None
+        #: Why the session must not be lent again, and what ended it, for error messages.
+        self.invalid_reason: CloseReason | None = None
+        self.close_detail = ""
+        #: Why no write may be committed: another server has become the primary. Empty until then.
+        self.fence_reason = ""
+        #: The objects of integrations that hear of its close.
         self.watchers: weakref.WeakSet[Any] = weakref.WeakSet()
         _sessions[self] = None
 
     @property
     def active_at(self) -> float:
         """When the borrower last waited for the server. Infinite while it does."""
-        return self.activity.active_at
+        return math.inf if self.waiting_threads else self.last_wait_ended_at
 
     @property
     def is_querying(self) -> bool:
         """Whether the borrower is waiting for the server."""
-        return bool(self.activity.waiting_threads)
+        return bool(self.waiting_threads)
 
     @property
-    def has_orphan_query(self) -> bool:
-        """Whether an exception has left the server running a query that nobody is waiting for."""
-        return self.activity.has_orphan_query
+    def is_lost(self) -> bool:
+        return self.pgconn.transaction_status == protocol.UNKNOWN
 
     @property
     def is_writable(self) -> bool:
         """Whether the server took writes at the last round trip."""
-        return self.writes.is_writable
+        status = self.pgconn.parameter_status
+        return b"on" not in (status(b"in_hot_standby"), status(b"default_transaction_read_only"))
 
-    def runs_on_backend(self, pid: int | None) -> None:
-        self.backend_pid = pid
+    # Setting it up, and lending it.
 
-    def probe_with(self, sql: bytes) -> None:
-        self.probe_sql = sql
+    def adopt_baseline(self, settings: Mapping[str, str]) -> None:
+        """Have each reset restore these settings. Behind a transaction pooler, each transaction sets them."""
+        self.settings = normalized(settings)
+        if not self.is_shared:
+            self.reset = Reset(settings)
+        elif settings:
+            self.local = LocalSettings(settings, self.pgconn)
 
-    def server_answered(self, when: float) -> None:
-        self.last_response_at = when
+    def freeze(self) -> None:
+        """Make the connection, as it is now, the pattern for the objects that are lent."""
+        conn, pgconn = tracers.unwrap(self.conn), self.pgconn
+        self.statements = Statements(pgconn, relevant(self.settings) if self.is_shared else None)
+        self._template = template.freeze(conn, self.statements)
+        self.was_writable = self.is_writable
+        # psycopg's own handlers take a weak reference to a connection object, and pass the news on to that.
+        notice, notify = (each.func for each in (pgconn.notice_handler, pgconn.notify_handler))  # type: ignore[union-attr]
+        pgconn.notice_handler = partial(_on_notice, weakref.ref(self), notice)
+        pgconn.notify_handler = partial(_on_notify, weakref.ref(self), notify)
 
-    def pipeline_left_pending(self) -> None:
-        """Record that a pipeline has been sent up to its Sync, and leave its answer for `drain_pending`."""
-        self.pending_result = "pipeline"
-        self.last_response_at = Clock.now()
+    def make_read_only(self) -> None:
+        """Have every loan's transactions begin read-only."""
+        conn = tracers.unwrap(self.conn)
+        del conn.wait
+        conn.read_only = self.is_read_only = True
+        self._template = template.freeze(conn, self.statements)
+
+    def lend(self, conn: Any, borrower: Callable[[], Any], pool: object) -> Any:
+        """Make a new connection object stand for the session. Return it, or a tracer's proxy for it.
+
+        A `check` has begun the loan already, and a `reset` goes on with it. They have no `pool`.
+        """
+        conn.__dict__ = self._template.copy()
+        conn.lock, conn._pool = threading.Lock(), pool
+        conn._loan = self.loan = self.loan or Loan(self)
+        self.borrower = borrower
+        return conn if self._wrap is None else self._wrap(conn)
+
+    def is_borrower_locked(self) -> bool:
+        """Return whether some thread holds the lock of the lent connection object."""
+        conn = self.borrower() if self.borrower else None
+        return conn is not None and conn.lock.locked()
+
+    # The pool's own messages.
 
     def send(self, sql: bytes) -> None:
         """Send SQL now, and leave its answer for `drain_pending`."""
@@ -143,6 +181,11 @@ class Session(DriverSession):
         self.pgconn.send_query(sql)
         if self.pgconn.flush():
             protocol.drive(self.pgconn, protocol.flush(self.pgconn), self.last_response_at + SEND_TIMEOUT)
+
+    def leave_pending(self) -> None:
+        """Leave the answer to what has been sent for `drain_pending`. A pipeline must have had its Sync."""
+        self.pending_result = "pipeline" if self.pgconn.pipeline_status else "message"
+        self.last_response_at = Clock.now()
 
     def has_answered(self) -> bool:
         """Return whether the pending answer has begun to come, without waiting."""
@@ -159,185 +202,70 @@ class Session(DriverSession):
         elif not protocol.take_answer(pgconn, results):  # as a rule it is all there
             protocol.drive(pgconn, protocol.answers(pgconn, results), deadline)
         self.pending_result, self._answers = None, []
-        if self.undo and not self.is_lost:
+        if self.undo is not None and not self.is_lost:
             rollback = b"" if pgconn.transaction_status == protocol.IDLE else b"rollback;"
-            reset = b";".join(self.take_reset_steps()) if self.undo == "reset" else b""
-            self.undo = None
-            self.send(rollback + self.take_cleanup() + reset)
+            undo, self.undo = self.undo, None
+            self.send(rollback + undo)
             return self.drain_pending(deadline)
-        protocol.raise_first_error(pgconn, results)
+        for result in results:
+            if result.status == protocol.FATAL_ERROR:
+                protocol.raise_first_error(pgconn, results)
         if pgconn.transaction_status != protocol.IDLE:
             raise psycopg.ProgrammingError("the session is still in a transaction")
-        for result in results:
-            if is_answer(result) and self.reset_answered(result, has_dropped_temp=True):
-                self.drain_pending(deadline)
+        # DROP_TEMP follows the reset's SELECT.
+        if len(results) > 1 and is_answer(results[-2]) and self.reset_answered(results[-2], True):
+            self.drain_pending(deadline)
         return results
-
-    def take_reset_steps(self) -> tuple[bytes, ...]:
-        return *self.reset.after(self.statements), DROP_TEMP
-
-    def reset_answered(self, result: PGresult, *, has_dropped_temp: bool) -> bool:
-        """Take in the result of the reset's SELECT. Return whether that has left another answer pending."""
-        self.drop_notifications()
-        if rest := self.reset.answered(result, self.statements, has_dropped_temp=has_dropped_temp):
-            self.send(rest)
-        return bool(rest)
-
-    def drop_notifications(self) -> None:
-        """Drop the notifications that came before the UNLISTEN, which would reach the next borrower."""
-        while self.pgconn.notifies():
-            pass
-
-    def leave_answer_pending(self) -> bool:
-        """Take over the statement that a callback was waiting for. Return False if there is none."""
-        pgconn = self.pgconn
-        if (
-            self.invalid_reason
-            or pgconn.transaction_status != protocol.ACTIVE
-            or self.activity.is_mid_protocol
-        ):
-            return False
-        self.pending_result = "pipeline" if pgconn.pipeline_status else "message"
-        self.last_response_at = Clock.now()
-        self.statements.forget(server_may_hold_more=True)  # one may be half prepared
-        if self.route.shares_sessions:
-            self.statements.all_deallocated()
-        self.loan_ended()
-        return True
-
-    def undo_after_answer(self, *, reset: bool) -> None:
-        """Have `drain_pending` ignore the pending answer, roll back, and with `reset`, reset the session."""
-        self.undo = "reset" if reset else "rollback"
 
     def take_cleanup(self) -> bytes:
         """Return the SQL that drops the statements which the cache has forgotten. The caller must send it."""
-        if not self.statements.needs_cleanup():
+        if not self.statements.has_orphans:
             return b""
         self.statements.all_deallocated()
         return DEALLOCATE_ALL
 
-    def adopt_baseline(self, baseline: Mapping[str, str]) -> None:
-        """Have each reset restore these settings."""
-        self.reset = Reset(baseline)
-        self.statements.adopt_pool_settings(baseline)
+    def take_reset(self, loan: Loan) -> bytes:
+        """Return the whole reset that follows a loan. The caller must send it."""
+        return self.take_cleanup() + b";".join((*self.reset.after(loan), DROP_TEMP))
 
-    def set_in_each_transaction(self, settings: Mapping[str, str]) -> None:
-        """Behind a transaction pooler, take the pool's `settings`."""
-        self._pool_settings, self._pool_local = settings, LocalSettings(settings, self.pgconn)
-        self.begin_with(self._pool_local)
+    def reset_answered(self, result: PGresult, has_dropped_temp: bool) -> bool:
+        """Take in the result of the reset's SELECT. Return whether that has left another answer pending."""
+        while self.pgconn.notifies():  # these came before the UNLISTEN, and would reach the next borrower
+            pass
+        if rest := self.reset.answered(result, self.statements, has_dropped_temp):
+            self.send(rest)
+        return bool(rest)
 
-    def send_settings(self, settings: Mapping[str, str]) -> None:
-        """Set `settings` on the session, and leave the answer pending. If one is refused, none is set."""
-        self.send(b";".join(_steps_for(settings)))
+    # Its health, and its end.
 
-    def adopt_settings(self, settings: Mapping[str, str], *, are_sent: bool) -> None:
-        """Note the coming loan's `settings`. Unless they `are_sent`, they go with its first statement.
-
-        Behind a transaction pooler, each transaction sets them. This raises if one can't hold there.
-        """
-        if self.is_shared:
-            self.begin_with(LocalSettings({**self._pool_settings, **settings}, self.pgconn))
+    def is_open(self) -> bool:
+        """Look for the server's goodbye, with no round trip. No answer may be outstanding."""
+        try:
+            self.pgconn.consume_input()
+        except psycopg.OperationalError as error:
+            self.invalidate(CloseReason.LOST, error)
         else:
-            # They are committed at once, so that a rollback of the borrower's doesn't undo them.
-            self.apply_with((*_steps_for(settings), b"begin", b"commit"), are_sent=are_sent)
-        self._note_settings(settings, tuple(settings))
-
-    def change_settings(self, wanted: dict[str, str]) -> Sequence[bytes]:
-        statements, status = self.statements, self.pgconn.transaction_status
-        is_idle = status == protocol.IDLE and (not self.pgconn.pipeline_status or bool(self.unsent_settings))
-        if wanted == self.settings and not (
-            statements.is_provisional and (is_idle or statements.has_unwound)
-        ):
-            return ()
-        if status == protocol.INERROR:  # nothing but a rollback can run
-            statements.enter_scope(self.settings, is_provisional=True)
-            statements.unwound()
-            return ()
-        before, base = normalized(self.settings), normalized(statements.pool_settings)
-        changed = {name for name in (*before, *wanted) if before.get(name) != wanted.get(name)}
-        if not (is_idle or self.is_sandbox):
-            for name in [
-                name for name in wanted if name in changed and name.startswith("default_transaction_")
-            ]:
-                raise psycopg.ProgrammingError(
-                    f"use_settings() can't change {name} for a transaction that has begun, so this statement "
-                    "was not sent. Commit first, or apply it before the transaction's first statement."
-                )
-        own = statements.traces.own_names if statements.traces and not self.is_sandbox else set()
-        for name in own & changed & wanted.keys():
-            raise psycopg.ProgrammingError(
-                f"this loan's own SQL has set {name}, and use_settings() could not put that value back, so "
-                "this statement was not sent. Make both settings with use_settings()."
-            )
-        # Each name is set again, since a rollback may have taken any of them back to an earlier value.
-        names = [*normalized(dict.fromkeys(self.loan_names, "")) | wanted]
-        names.sort(key=lambda name: name in IDENTITY and 1 + IDENTITY.index(name))
-        kept = set() if statements.is_provisional and statements.has_unwound else own - changed
-        values = {name: wanted.get(name, base.get(name)) for name in names if name not in kept}
-        if self.is_shared:
-            both = {**self._pool_settings, **wanted}
-            self.begin_with(LocalSettings(both, self.pgconn) if both else None)
-        elif is_idle:
-            steps = (*_steps_for(values), b"begin", b"commit") if values else ()
-            self.apply_with(steps, is_urgent=not _READ_BY_CLIENT.isdisjoint(values))
-        self.follow_scope()
-        self._note_settings(wanted, tuple(names), is_provisional=not is_idle)
-        return (
-            () if is_idle else [set_sql(name, value, local=self.is_shared) for name, value in values.items()]
-        )
-
-    def _note_settings(
-        self, settings: Mapping[str, str], names: tuple[str, ...], is_provisional: bool = False
-    ) -> None:
-        self.loan_names = names
-        self.run_under(settings)
-        self.mark_used()
-        self.writes.loan_set_read_only("default_transaction_read_only" in map(str.lower, settings))
-        self.statements.enter_scope(settings, is_provisional=is_provisional)
-
-    def set_again(self, names: set[str]) -> None:
-        """Have the next statement find these settings as the pool and the scope have them."""
-        self.follow_scope()
-        self._note_settings(self.settings, (*self.loan_names, *names), is_provisional=True)
-
-    def pin_taken(self) -> None:
-        self.mark_used()
-        self.is_pinned = True
-
-    def pin_used(self) -> None:
-        self.is_pinned = False
-
-    def loan_ended(self) -> None:
-        """Forget all that was noted of the loan."""
-        if self.is_used:
-            self.mark_clean()
-        self.activity.loan_ended()
-        self.statements.loan_ended()
-        self.is_pinned = False
-        if self.loan_names or self.is_following:
-            self.writes.loan_set_read_only(False)
-            self.begin_with(self._pool_local)
-            self.loan_names = ()
-            self.leave_scope()
-            self.apply_with(())
+            # This parses what came in, so a FATAL message reaches `_on_notice` even before the socket closes.
+            self.pgconn.get_result()
+        return not self.close_detail
 
     def is_silent(self) -> bool:
         """Return whether the peer has long stopped acknowledging what is sent to it."""
         return self.socket.is_silent(self._silence_limit)
 
-    def close(self) -> None:
-        """Say goodbye to the server, and free libpq's memory. A connection that is in use must be cut first.
+    def invalidate(self, reason: CloseReason, close_detail: object = "") -> None:
+        """Keep the session from being lent again. The first reason and the first detail are kept."""
+        if self.invalid_reason is None:
+            self.invalid_reason = reason
+        if close_detail and not self.close_detail:
+            self.close_detail = one_line(close_detail)
 
-        If another thread was using it then, that thread may still be inside libpq, even after it has been
-        woken. The memory is then freed with the last reference to it.
-        """
-        if self.undo:  # the server may still be running a slow `check`
-            self.cut(CloseReason.INTERRUPTED, "")
-        with self._closing:
-            if self._users_at_cut <= {threading.get_ident()}:
-                self.pgconn.finish()
+    def fence(self, reason: str) -> None:
+        """Let the session commit no more writes."""
+        self.fence_reason = reason
 
     def start_cancel(self) -> Callable[[float], bool]:
+        """Send a cancel. Return a function that says whether its recipient hangs up by a given time."""
         with self._closing:
             request = cancel.prepare(self.pgconn)
         answers: list[bool] = []
@@ -352,31 +280,60 @@ class Session(DriverSession):
     def cut(self, reason: CloseReason, why: str) -> threading.Thread | None:
         """End a session that another thread may be using. Return any thread that cancels its query."""
         self.invalidate(reason, why)
-        self.activity.query_cancelled()
-        self.undo = None
-        request = None
+        self.has_orphan_query = False
+        self.undo = self.loan = request = None  # the loan refers to the session
         with self._closing, suppress(psycopg.Error):
-            self._users_at_cut.update(waiting := self.activity.waiting_threads.copy())
+            self._users_at_cut |= (waiting := self.waiting_threads.copy())
             # This thread counts too, if it is a signal handler that has interrupted its own wait.
             if waiting <= {threading.get_ident()} and self.is_borrower_locked():
-                self._users_at_cut.add(None)
+                self._users_at_cut |= {None}
             if self.pgconn.transaction_status == protocol.ACTIVE:
                 request = cancel.prepare(self.pgconn)
         self.socket.shut()
         return None if request is None else cancel.start(request)
 
+    def hang_up(self, reason: CloseReason, why: str) -> None:
+        """End the session from the thread that is using it, so that libpq knows it for closed at once."""
+        self.cut(reason, why)
+        with suppress(psycopg.OperationalError):
+            for _ in range(_MOST_READS):
+                self.pgconn.consume_input()
 
-def _steps_for(settings: Mapping[str, str | None]) -> tuple[bytes, ...]:
-    """Return the statements that bring a session under a loan's `settings`."""
-    has_own_plans = [name for name in settings if affects_plans(name)]
-    return (apply_sql(settings), DISCARD_PLANS) if has_own_plans else (apply_sql(settings),)
+    def close(self) -> None:
+        """Say goodbye to the server, and free libpq's memory. A connection that is in use must be cut first.
+
+        If another thread was using it then, that thread may still be inside libpq, even after it has been
+        woken. The memory is then freed with the last reference to it.
+        """
+        if self.undo is not None:  # the server may still be running a slow `check`
+            self.cut(CloseReason.INTERRUPTED, "")
+        self.loan = None
+        with self._closing:
+            if self._users_at_cut <= {threading.get_ident()}:
+                self.pgconn.finish()
 
 
-def lent_session(conn: Any) -> Session:
-    """Return the session of a connection object that has just been lent."""
-    session = session_of(conn)
-    assert isinstance(session, Session)
-    return session
+def _on_notice(ref: weakref.ref[Session], deliver: Callable[..., object], notice: PGresult) -> None:
+    if (session := ref()) is None:
+        return
+    # libpq passes on an error between queries as a notice. A crash is announced by a WARNING.
+    severity = notice.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED)
+    severity = severity or notice.error_field(pq.DiagnosticField.SEVERITY)  # a pooler sends only this
+    state = notice.error_field(pq.DiagnosticField.SQLSTATE)
+    is_crash = severity == b"WARNING" and state in (b"57P01", b"57P02")
+    if is_crash or severity in (b"ERROR", b"FATAL", b"PANIC"):
+        message = notice.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or b"closed by the server"
+        session.fatal_sqlstate = state.decode() if state else None
+        session.invalidate(CloseReason.LOST, message.decode(errors="replace"))
+    elif notice.error_field(pq.DiagnosticField.SOURCE_FUNCTION) == b"SyncRepWaitForLSN" and session.loan:
+        session.loan.is_unreplicated = True
+    if (borrower := session.borrower) is not None:
+        deliver(borrower, notice)
+
+
+def _on_notify(ref: weakref.ref[Session], deliver: Callable[..., object], notify: pq.PGnotify) -> None:
+    if (session := ref()) is not None and (borrower := session.borrower) is not None:
+        deliver(borrower, notify)
 
 
 def detach_inherited() -> None:
@@ -391,7 +348,9 @@ def cancel_orphan_queries() -> None:
     """Stop the queries that nobody is waiting for at exit, which would outlive the process."""
     for reference in _sessions.keyrefs():
         session = reference()
-        if session and session.process.is_current_process() and (session.has_orphan_query or session.undo):
+        if not (session and session.process.is_current_process()):
+            continue
+        if session.has_orphan_query or session.undo is not None:
             session.cut(CloseReason.INTERRUPTED, "the process is ending")
     cancel.wait_for_all(cancel.CANCEL_TIMEOUT / 2)
 

@@ -13,8 +13,6 @@ _MOST_CALLS = 32
 
 class Traces:
     def __init__(self) -> None:
-        #: Says whether the running code is a listener, which makes its settings again for each loan.
-        self.is_renewed: Callable[[], bool] = bool
         #: The names that are set for the session, and for the open transaction. "" is one that isn't known.
         self.session_names: set[str] = set()
         self.local_names: set[str] = set()
@@ -46,13 +44,15 @@ class Traces:
     def is_empty(self) -> bool:
         return not (self.is_certain or self.local_names or self.calls)
 
-    def note(self, sql: bytes, effects: Effects, changes: list[Change]) -> None:
-        """Take in a statement that is about to be sent."""
+    def note(
+        self, sql: bytes, effects: Effects, changes: list[Change], is_renewed: Callable[[], bool]
+    ) -> None:
+        """Take in a statement that is about to be sent. One that `is_renewed` is run for each loan."""
         self.has_any |= bool(changes or effects.calls or effects.leftovers)
         self.leftovers.update(effects.leftovers)
         self.has_lock = (self.has_lock or "lock" in effects.leftovers) and not effects.unlocks
         is_call = effects.calls and self.has_every_call and sql not in self.calls
-        if not (changes or is_call) or self.is_renewed():
+        if not (changes or is_call) or is_renewed():
             return
         if is_call:
             self.calls.append(sql)
@@ -62,9 +62,6 @@ class Traces:
             elif name not in PER_TRANSACTION:
                 (self.local_names if is_local else self.session_names).add(name)
                 self._resets.discard(name)
-
-    def cursor_closed(self) -> None:
-        self.leftovers.discard("cursor")
 
     def unwound(self) -> None:
         self._resets.clear()

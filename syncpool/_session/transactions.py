@@ -13,37 +13,68 @@ from contextlib import suppress
 from typing import Any
 
 import psycopg
-from psycopg.abc import PQGen
 from psycopg.pq.abc import PGresult
 
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
-from .._sql.reader import Effects
+from .._sql.reader import NOTHING
 from .._sql.settings import set_sql
 from ..events import CloseReason
-from . import deadline, following, outcome, protocol
-from .driver_session import DriverSession
-from .protocol import ACTIVE, IDLE, INERROR, INTRANS
-from .statements import DISCARD_PLANS
+from . import deadline, outcome, protocol, settings
+from .loan import Loan
+from .protocol import ACTIVE, IDLE, INERROR, INTRANS, Exchange
+from .reset import DISCARD_PLANS
 
 #: Outside a transaction the server refuses these, and a wrap would hide that.
 _NEED_TRANSACTION = ("lock", "declare")
+#: What the server says of a statement that can't run in a transaction, or that tries to end one.
+_NOT_IN_TRANSACTION = ("25001", "2D000")
+#: The server reports these to the client, which shows them in `Connection.info`.
+_REPORTED = frozenset({"application_name", "default_transaction_read_only", "session_authorization"})
 #: The answer to a Sync follows its commit's error at once, but Pgpool-II 4.3 never passes it on.
 _SYNC_WAIT = 1.0
 
 
-def begin_command(conn: Any, session: DriverSession, effects: Effects) -> bytes:
-    """Return the BEGIN that has to go ahead of a statement, if any."""
+# Ahead of a statement.
+
+
+def catch_up(conn: Any, loan: Loan) -> Exchange[None]:
+    """Bring the loan under its scope's settings. As a rule they can travel with the next statement."""
+    if loan.pin:
+        yield from loan.pin.renew(conn, loan)
+    if conn._pool is None:  # in `check` or `reset`
+        return
+    if steps := settings.follow(loan):
+        yield from send(conn, loan, steps)
+    if loan.settings and loan.settings.is_urgent and loan.settings.unsent:
+        yield from _send_settings(conn, loan)
+
+
+def settle(conn: Any, loan: Loan, only_reported: bool) -> Exchange[None] | None:
+    """Return the exchange that applies the settings of a loan that is idle, if any must be sent."""
+    pgconn = loan.session.pgconn
+    if conn._pool is None or pgconn.transaction_status != IDLE or pgconn.pipeline_status:
+        return None
+    settings.follow(loan)
+    if not (own := loan.settings) or not own.unsent:
+        return None
+    is_needed = not only_reported or own.is_urgent or not _REPORTED.isdisjoint(own.names)
+    return _send_settings(conn, loan) if is_needed else None
+
+
+def begin_command(conn: Any, loan: Loan) -> bytes:
+    """Return the BEGIN that has to go ahead of the statement, if any."""
+    session, effects = loan.session, loan.last
     status = session.pgconn.transaction_status
     if not conn._autocommit:
-        return (conn._begin_statement or conn._get_tx_start_command()) if status == IDLE else b""
-    is_read_only = session.fence_reason or (conn._is_read_only_loan and session.is_shared)
-    local = session.local
+        return conn._get_tx_start_command() if status == IDLE else b""
+    is_read_only = session.fence_reason or (session.is_shared and (loan.is_read_only or session.is_read_only))
+    local = loan.local
     if local and local.only_lifts_limits and (effects.runs_alone or effects.is_procedure):
         local = None  # if the server has a limit of its own, that raises
-    if not (is_read_only or local or (effects.count > 1 and session.must_discard_plans())):
+    if not (is_read_only or local or (effects.count > 1 and loan.must_discard_plans())):
         return b""
-    if status != IDLE and (status != ACTIVE or session.activity.in_transaction):
+    if status != IDLE and (status != ACTIVE or loan.in_transaction):
         return b""
     is_control = effects.controls and not effects.begins
     if effects.count <= 1 and (is_control or not effects.count or effects.command in _NEED_TRANSACTION):
@@ -51,93 +82,131 @@ def begin_command(conn: Any, session: DriverSession, effects: Effects) -> bytes:
     return b"BEGIN READ ONLY" if is_read_only else b"BEGIN"
 
 
-def start_statement(conn: Any, session: DriverSession, effects: Effects) -> PQGen[None]:
-    """Send all that must precede a statement. Raise if the statement itself must not be sent."""
-    limit = None if effects.unwinds or effects.finishes_prepared else current_limit() and conn._passed_limit()
-    if session.activity.has_stray_cancel and not (limit or effects.unwinds):
+def start_statement(conn: Any, loan: Loan) -> Exchange[None]:
+    """Send all that must precede the statement. Raise if the statement itself must not be sent."""
+    pgconn, effects, pipeline = loan.session.pgconn, loan.last, conn._pipeline
+    loan.is_started, loan.fresh_begin = True, b""
+    is_spared = effects.unwinds or effects.finishes_prepared
+    limit = None if is_spared else current_limit() and deadline.passed_for(conn)
+    if loan.has_stray_cancel and not (limit or effects.unwinds):
         raise deadline.stray_cancel()
-    if conn._pipeline and type(conn._pipeline) is not _Pipeline:
-        _Pipeline.adopt(conn._pipeline)
-    if session.unsent_settings and not (limit and conn._autocommit):
-        yield from send_settings(conn, session)
+    if pipeline and type(pipeline) is not _Pipeline:
+        _Pipeline.adopt(pipeline, conn)
     # A refusal has to abort the transaction that the caller takes for begun, or what follows could commit.
-    if not (limit and conn._autocommit) and (begin := begin_command(conn, session, effects)):
-        session.activity.transaction_began()
-        conn._last_begin = begin, b""
-        if conn._autocommit and not conn._pipeline:  # a pipeline's next Sync would end it
-            session.activity.wrap_began()
-        yield from send(conn, session, session.opening(begin))
-        if conn._pipeline:
-            yield from conn._pipeline._sync_gen()
-        if conn._autocommit:
-            session.activity.wrap_began()
+    if not (limit and conn._autocommit):
+        if loan.settings and loan.settings.unsent:
+            yield from _send_settings(conn, loan)
+        if begin := begin_command(conn, loan):
+            loan.in_transaction = True
+            loan.is_wrapped = conn._autocommit and not pipeline  # a pipeline's next Sync would end it
+            yield from send(conn, loan, loan.opening(begin))
+            if pipeline:
+                yield from pipeline._sync_gen()
+            loan.is_wrapped = conn._autocommit
     if limit:
-        yield from deadline.refuse_statement(conn, session, limit)
+        yield from deadline.refuse_statement(conn, loan, limit)
     if effects.commits:
-        yield from _before_commit(conn, session, writes_first=effects.writes)
-    if effects.ends and session.pgconn.transaction_status == INTRANS and session.must_discard_plans():
-        yield from send(conn, session, (DISCARD_PLANS,))
+        yield from _before_commit(conn, loan, writes_first=effects.writes)
+    if effects.ends and pgconn.transaction_status == INTRANS and loan.must_discard_plans():
+        yield from send(conn, loan, (DISCARD_PLANS,))
     if effects.count == 1 and (effects.commits or effects.finishes_prepared):
-        session.activity.commit_began(is_two_phase=effects.prepares_transaction or effects.finishes_prepared)
-    if session.pgconn.transaction_status != INERROR and (steps := session.statements.take_preamble(effects)):
-        yield from send(conn, session, steps)
+        loan.is_committing, loan.is_two_phase = (
+            True,
+            effects.prepares_transaction or effects.finishes_prepared,
+        )
+    may_need_preamble = loan.has_unfit_plans or effects.reads_sequence
+    if may_need_preamble and pgconn.transaction_status != INERROR and (steps := loan.take_preamble()):
+        yield from send(conn, loan, steps)
 
 
-def follow_scope(conn: Any, session: DriverSession) -> PQGen[None]:
-    """Bring the loan under its scope's settings. As a rule they can travel with the next statement."""
-    steps = following.catch_up(conn, session)
-    if session.sends_first:
-        return send_settings(conn, session)
-    return send(conn, session, steps) if steps else ()  # type: ignore[return-value]
+def begin_now(conn: Any, loan: Loan) -> Exchange[None]:
+    """Begin the transaction that the next statement would."""
+    yield from catch_up(conn, loan)
+    loan.last = NOTHING
+    yield from start_statement(conn, loan)
 
 
-def after_statement(conn: Any, session: DriverSession) -> PQGen[None]:
-    """Put back the settings that a statement has undone, and end its wrap."""
-    pgconn, statements, pipeline = session.pgconn, session.statements, conn._pipeline
-    if pgconn.transaction_status == ACTIVE and not pipeline:  # its rows are still to come
-        return
-    last, steps = statements.last, []
-    is_idle = pgconn.transaction_status == IDLE and not pipeline
-    for name, (value, is_local) in statements.take_undone().items():
-        if not (is_idle and (is_local or session.is_shared)):
-            steps.append(set_sql(name, value, local=is_local or session.is_shared))
-    if last.begins:  # the transaction is the borrower's now
-        session.activity.wrap_ended()
-    if last.ends and session.local:
-        statements.command_sent()
-        if pipeline:
-            yield from pipeline._sync_gen()
-        if pgconn.transaction_status == INTRANS:  # AND CHAIN has begun another
-            steps = [*session.local.sets]
-    if steps:
-        yield from send(conn, session, steps)
-    if not pipeline:
-        yield from _end_wrap(conn, session)
+def send(conn: Any, loan: Loan, steps: Sequence[bytes]) -> Exchange[None]:
+    """Run statements of the pool's own in one round trip, or add them to the borrower's pipeline."""
+    session = loan.session
+    if conn._pipeline or session.is_lost:  # psycopg raises for the latter
+        for step in steps:
+            yield from psycopg.Connection._exec_command(conn, step)
+    elif session.is_shared and len(steps) > 1:  # some poolers refuse a SET among other statements
+        yield from protocol.pipelined(session.pgconn, steps)
+    else:
+        yield from protocol.exchange(session.pgconn, b";".join(steps))
 
 
-def after_failure(conn: Any, session: DriverSession, is_unparsed: bool) -> PQGen[None]:
-    """End the wrap of a statement that has raised. If only the client failed, it commits all the same."""
-    session.statements.take_undone()
-    if session.statements.last.begins and not is_unparsed:
-        session.activity.wrap_ended()
-    if not conn._pipeline and session.pgconn.transaction_status != ACTIVE:
-        yield from _end_wrap(conn, session)
+def _send_settings(conn: Any, loan: Loan) -> Exchange[None]:
+    """Apply the loan's settings in a round trip of their own."""
+    own = loan.take_settings()
+    yield from send(conn, loan, own.unsent)
+    if conn._pipeline:
+        yield from conn._pipeline._sync_gen()
+    own.unsent = ()
 
 
-def commit(conn: Any, session: DriverSession, command: bytes) -> PQGen[PGresult | None]:
+# psycopg's own commands.
+
+
+def run_command(conn: Any, loan: Loan, command: bytes, as_psycopg_would: Exchange[Any]) -> Exchange[Any]:
+    """Run a command that psycopg sends by itself, such as SAVEPOINT or FETCH."""
+    if command.startswith(b"DEALLOCATE"):
+        # Before 17, libpq drops a statement by SQL, under a name that only a pooler knows.
+        return None if loan.session.is_shared else (yield from as_psycopg_would)
+    if command.startswith(b"PREPARE TRANSACTION"):
+        return (yield from commit(conn, loan, command))
+    _command_begins(loan)
+    own = loan.settings
+    if command.startswith(b"ROLLBACK"):
+        loan.unwound()
+        if command == b"ROLLBACK":
+            loan.nothing_pending()
+            return (yield from _end_transaction(conn, loan, command))
+    elif command.startswith(b"BEGIN"):
+        yield from catch_up(conn, loan)
+    elif command.startswith((b"FETCH", b"MOVE")):
+        # A cursor's rows are made as they are fetched, and must be so under the settings of its DECLARE.
+        declared = own.of_cursors.get(command.partition(b" FROM ")[2]) if own else None
+        if own and declared is not None and (steps := own.change(loan, declared)):
+            yield from send(conn, loan, steps)
+        if limit := deadline.passed_for(conn):
+            yield from deadline.refuse_statement(conn, loan, limit)
+    elif command.startswith(b"CLOSE") and loan.traces:
+        loan.traces.leftovers.discard("cursor")
+    if own and command.startswith(b"CLOSE"):
+        own.of_cursors.pop(command.removeprefix(b"CLOSE "), None)
+    if loan.settings and loan.settings.unsent:
+        yield from _send_settings(conn, loan)
+    if command.startswith((b"COMMIT PREPARED", b"ROLLBACK PREPARED")):
+        loan.is_committing = loan.is_two_phase = True
+        loan.is_write_pending |= command.startswith(b"COMMIT")
+    if not command.startswith(b"BEGIN"):
+        return (yield from as_psycopg_would)
+    yield from send(conn, loan, loan.opening(command))
+    if conn._num_transactions and conn._pipeline is None:
+        loan.fresh_begin = command
+    return None
+
+
+def commit(conn: Any, loan: Loan, command: bytes) -> Exchange[PGresult | None]:
     """Send a COMMIT or PREPARE TRANSACTION, and raise where psycopg would return as if it had worked."""
-    session.activity.wrap_ended()
-    yield from _before_commit(conn, session)
+    session = loan.session
+    _command_begins(loan)
+    loan.is_wrapped = False
+    if current_limit() or session.fence_reason or loan.has_stray_cancel or conn._pipeline:
+        yield from _before_commit(conn, loan)
     status = session.pgconn.transaction_status
     if status == INTRANS and conn._pipeline is None and not session.is_open():
         raise outcome.lost(session.close_detail)
-    watch = None if status == INERROR else conn._commit_watch
+    watch = None if status == INERROR else loan.commit_watch
     if status != INERROR:
-        session.activity.commit_began(is_two_phase=command != b"COMMIT")
+        loan.is_committing, loan.is_two_phase = True, command != b"COMMIT"
     if watch is not None:
         watch.commit_began()
     try:
-        result = yield from end_transaction(conn, session, command)
+        result = yield from _end_transaction(conn, loan, command)
     except psycopg.Error as error:
         if watch is not None and outcome.is_verdict(error):
             watch.commit_refused()
@@ -150,14 +219,16 @@ def commit(conn: Any, session: DriverSession, command: bytes) -> PQGen[PGresult 
     return result
 
 
-def end_transaction(conn: Any, session: DriverSession, command: bytes) -> PQGen[PGresult | None]:
+def _command_begins(loan: Loan) -> None:
+    loan.last, loan.fresh_begin, loan.session.statements.was_last_prepared = NOTHING, b"", False
+
+
+def _end_transaction(conn: Any, loan: Loan, command: bytes) -> Exchange[PGresult | None]:
     """Send a COMMIT or a ROLLBACK. Its own answer decides, whatever error follows that."""
-    conn._check_connection_ok()
-    steps = session.closing(command)
-    if conn._pipeline:
-        yield from send(conn, session, steps)
+    steps, pgconn, results = loan.closing(command), loan.session.pgconn, list[PGresult]()
+    if conn._pipeline or pgconn.transaction_status == protocol.UNKNOWN:
+        yield from send(conn, loan, steps)
         return None
-    pgconn, results = session.pgconn, list[PGresult]()
     pgconn.send_query(b";".join(steps))
     try:
         yield from protocol.answers(pgconn, results)
@@ -170,64 +241,116 @@ def end_transaction(conn: Any, session: DriverSession, command: bytes) -> PQGen[
     return own[-1]
 
 
-def send(conn: Any, session: DriverSession, steps: Sequence[bytes]) -> PQGen[None]:
-    """Run statements of the pool's own in one round trip, or add them to the borrower's pipeline."""
-    conn._check_connection_ok()
-    if conn._pipeline:
-        for step in steps:
-            yield from psycopg.Connection._exec_command(conn, step)
-    elif session.is_shared and len(steps) > 1:  # some poolers refuse a SET among other statements
-        yield from protocol.pipelined(session.pgconn, steps)
-    else:
-        yield from protocol.exchange(session.pgconn, b";".join(steps))
-
-
-def send_settings(conn: Any, session: DriverSession) -> PQGen[None]:
-    """Apply the loan's `settings` in a round trip of their own."""
-    yield from send(conn, session, session.unsent_settings)
-    if conn._pipeline:
-        yield from conn._pipeline._sync_gen()
-    session.apply_with(session.loan_settings, are_sent=True)
-
-
-def _before_commit(conn: Any, session: DriverSession, writes_first: bool = False) -> PQGen[None]:
+def _before_commit(conn: Any, loan: Loan, writes_first: bool = False) -> Exchange[None]:
     """Roll back and raise if it is too late to commit: for the caller's deadline, or on this server."""
-    pgconn, pipeline = session.pgconn, conn._pipeline
+    session, pipeline = loan.session, conn._pipeline
+    pgconn = session.pgconn
     # In a pipeline, libpq's status is only as recent as the last Sync. And the statements ahead of the commit
     # must be done before it is sent, or a cancel that is meant for them could hit it.
     is_unsure = current_limit() or session.fence_reason or pgconn.transaction_status == INERROR
-    if pipeline and is_unsure and not conn._passed_limit():
+    if pipeline and is_unsure and not deadline.passed_for(conn):
         yield from pipeline._sync_gen()
         if pgconn.transaction_status == IDLE:  # in autocommit, that Sync was the commit
             return
-    if current_limit() and (limit := conn._passed_limit()):
-        yield from deadline.refuse_commit(conn, session, limit)
-    if session.activity.has_stray_cancel:
+    if limit := deadline.passed_for(conn):
+        yield from deadline.refuse_commit(conn, loan, limit)
+    if loan.has_stray_cancel:
         raise deadline.stray_cancel()
     if session.fence_reason and pgconn.transaction_status == INTRANS:
-        if writes_first or (yield from outcome.has_written(session)):
+        if writes_first or (yield from outcome.has_written(loan)):
             session.statements.forget()
-            yield from conn._exec_command(b"ROLLBACK")
-            if pipeline:
-                yield from pipeline._sync_gen()
+            yield from protocol.command(conn, b"ROLLBACK")
             raise outcome.fenced(session.fence_reason)
-        session.statements.transaction_ended()
+        loan.nothing_pending()
 
 
-def _end_wrap(conn: Any, session: DriverSession) -> PQGen[None]:
-    if not session.activity.is_wrapped:
+# After a statement.
+
+
+def after_statement(conn: Any, loan: Loan) -> Exchange[None]:
+    """Put back the settings that a statement has undone, and end its wrap."""
+    session, pipeline = loan.session, conn._pipeline
+    if session.pgconn.transaction_status == ACTIVE and not pipeline:  # its rows are still to come
         return
-    session.activity.wrap_ended()
-    status = session.pgconn.transaction_status
+    last, undone, loan.undone, steps = loan.last, loan.undone, {}, []
+    is_idle = session.pgconn.transaction_status == IDLE and not pipeline
+    for name, (value, is_local) in undone.items():
+        if not (is_idle and (is_local or session.is_shared)):
+            steps.append(set_sql(name, value, local=is_local or session.is_shared))
+    if last.begins:  # the transaction is the borrower's now
+        loan.is_wrapped = False
+    if last.ends and loan.local:
+        _command_begins(loan)
+        if pipeline:
+            yield from pipeline._sync_gen()
+        if session.pgconn.transaction_status == INTRANS:  # AND CHAIN has begun another
+            steps = [*loan.local.sets]
+    if steps:
+        yield from send(conn, loan, steps)
+    if not pipeline:
+        yield from _end_wrap(conn, loan)
+
+
+def after_failure(conn: Any, loan: Loan, error: Exception) -> None:
+    """Clear up after an exchange that has raised, and raise if there is more to say than `error`."""
+    session, was_wrapped, state = loan.session, loan.is_wrapped, getattr(error, "sqlstate", None)
+    loan.undone = {}
+    if isinstance(error, psycopg.Error):
+        loan.note_failure(error)
+        if session.is_lost or outcome.is_goodbye(error):
+            loan.is_wrapped = False
+            return
+    elif session.is_lost and isinstance(error, ValueError):  # a COPY got one error more than it expects
+        raise psycopg.OperationalError(session.pgconn.get_error_message()) from error
+    if loan.last.begins and state != "42601":  # unless the text wasn't parsed, it is the borrower's now
+        loan.is_wrapped = False
+    if loan.is_wrapped and not conn._pipeline and session.pgconn.transaction_status != ACTIVE:
+        conn._drive(loan, _end_wrap(conn, loan))  # if only the client failed, this commits all the same
+    if session.fence_reason and (state == "25006" or (was_wrapped and state in _NOT_IN_TRANSACTION)):
+        raise outcome.fenced(session.fence_reason) from error
+    if state == "25006":
+        loan.write_refused(conn)
+    elif was_wrapped and loan.local and state in _NOT_IN_TRANSACTION:
+        error.args = (
+            f"{error}\nWith pooler='transaction', each statement runs in a transaction that has the "
+            "`settings`. Run this one on a pool without them, or connect straight to the server.",
+        )
+
+
+def raise_for_loss(conn: Any, loan: Loan, error: psycopg.Error) -> None:
+    """Record a loss of the connection in a wait, and raise if there is more to say than `error`."""
+    session, last = loan.session, loan.last
+    if not (session.is_lost or outcome.is_goodbye(error)):
+        return
+    reason, session.fatal_sqlstate = session.invalid_reason, session.fatal_sqlstate or error.sqlstate
+    session.invalidate(CloseReason.LOST, error)
+    if not session.is_lost:  # libpq has yet to meet the end, and a pipeline would hide this error
+        session.hang_up(CloseReason.LOST, "")
+    if loan.in_transaction or not conn._autocommit:
+        is_in_flight = last.commits or last.goes_on_after_end
+    else:
+        is_in_flight = last is not NOTHING or conn._pipeline is not None
+    if (is_in_flight or loan.is_committing) and not outcome.is_verdict(error):
+        loan.in_transaction = False  # so that the end of the loan doesn't claim a rollback
+        if loan.is_write_pending:
+            loan.note_commit(conn)
+        raise outcome.unknown(error)
+    if session.close_detail == deadline.CUT_DETAIL and (limit := current_limit()):
+        raise deadline.exceeded(loan, limit, f"the loan was cut: {deadline.CUT_DETAIL}") from error
+    if reason in (CloseReason.CUT, CloseReason.UNRESPONSIVE):
+        raise psycopg.OperationalError(f"the pool ended this loan: {session.close_detail}") from error
+
+
+def _end_wrap(conn: Any, loan: Loan) -> Exchange[None]:
+    if not loan.is_wrapped:
+        return
+    loan.is_wrapped = False
+    status = loan.session.pgconn.transaction_status
     if status == INTRANS:
-        yield from conn._exec_command(b"COMMIT")
-        if conn._pipeline:
-            yield from conn._pipeline._sync_gen()
+        yield from protocol.command(conn, b"COMMIT")
     elif status == INERROR:
         with suppress(psycopg.OperationalError):  # the statement's own error says more
-            yield from conn._exec_command(b"ROLLBACK")
-            if conn._pipeline:
-                yield from conn._pipeline._sync_gen()
+            yield from protocol.command(conn, b"ROLLBACK")
 
 
 class _Expected(deque[Any]):
@@ -240,45 +363,47 @@ class _Expected(deque[Any]):
 class _Pipeline(psycopg.Pipeline):
     """A pipeline whose Sync is read to its end, and in autocommit mode commits by ending any wrap."""
 
+    _lent: Any
+
     @classmethod
-    def adopt(cls, pipeline: psycopg.Pipeline) -> None:
-        pipeline.__class__, pipeline.result_queue = cls, _Expected(pipeline.result_queue)
+    def adopt(cls, pipeline: Any, conn: Any) -> None:
+        pipeline.__class__, pipeline._lent = cls, conn
+        pipeline.result_queue = _Expected(pipeline.result_queue)
 
-    def _enter_gen(self) -> PQGen[None]:
-        if (session := self._session()) and session.activity.is_wrapped:
-            yield from self._sync_gen()
-        yield from super()._enter_gen()
+    def __enter__(self) -> Any:
+        if (loan := self._lent._loan) and loan.is_wrapped:
+            self.sync()
+        return super().__enter__()
 
-    def _sync_gen(self) -> PQGen[None]:
-        yield from self._ending_wrap(super()._sync_gen())
+    def _sync_gen(self) -> Exchange[None]:
+        return self._ending_wrap(super()._sync_gen())
 
-    def _exit_gen(self) -> PQGen[None]:
-        yield from self._ending_wrap(super()._exit_gen())
+    def _exit_gen(self) -> Exchange[None]:
+        return self._ending_wrap(super()._exit_gen())
 
-    def _session(self) -> DriverSession | None:
-        return getattr(self._conn, "_session", None)
-
-    def _ending_wrap(self, sync: PQGen[None]) -> PQGen[None]:
-        session = self._session()
+    def _ending_wrap(self, sync: Exchange[None]) -> Exchange[None]:
+        conn = self._lent
+        loan = conn._loan or conn._refuse()
+        loan.is_unsynced = False
         try:
             yield from sync
         except psycopg.Error as error:
-            if session and not (session.is_lost or outcome.is_goodbye(error)):
-                yield from self._catch_up(session)
-                session.statements.note_failure(error)
-                yield from _end_wrap(self._conn, session)
+            if not (loan.session.is_lost or outcome.is_goodbye(error)):
+                yield from self._read_to_sync(loan)
+                loan.note_failure(error)
+                yield from _end_wrap(conn, loan)
             raise
-        if session:
-            yield from _end_wrap(self._conn, session)
+        yield from _end_wrap(conn, loan)
 
-    def _catch_up(self, session: DriverSession) -> PQGen[None]:
-        """Read up to the Sync after an error. psycopg takes that of a commit for the Sync's own answer."""
-        with suppress(psycopg.Error):
-            yield from self._fetch_gen(flush=False)  # older releases stop at the error
+    def _read_to_sync(self, loan: Loan) -> Exchange[None]:
+        """Read the rest after an error. psycopg takes that of a commit for the Sync's own answer."""
+        session = loan.session
+        if self.result_queue:  # older releases stop at the error, and some of this may have been prepared
+            self.result_queue.clear()
+            session.statements.forget()
         if session.pgconn.transaction_status == ACTIVE:
             try:
-                yield from protocol.until(
-                    protocol.pipeline_answers(session.pgconn, []), Clock.now() + _SYNC_WAIT
-                )
+                rest = protocol.pipeline_answers(session.pgconn, [])
+                yield from protocol.until(rest, Clock.now() + _SYNC_WAIT)
             except psycopg.Error as error:
                 session.hang_up(CloseReason.LOST, str(error))

@@ -42,6 +42,11 @@ def affects_plans(name: str) -> bool:
     return not _IS_INERT(name) and name.lower() not in _SERVER_REPLANS
 
 
+def relevant(settings: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    """Return those of `settings` that can change what a statement means, or how it is planned."""
+    return tuple([item for item in settings.items() if not _IS_INERT(item[0])])
+
+
 def is_on(value: str) -> bool:
     """Return whether PostgreSQL reads the text as true."""
     text = value.strip().lower()

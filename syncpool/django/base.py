@@ -21,9 +21,8 @@ from .. import ConnectionPool, Router
 from .._routing.router import token_for
 from .._runtime.fork import ProcessMark, process_mark
 from .._runtime.scope import Scope, SettingsBlock, Write, checked_settings
-from .._session import following
 from .._session import holdings as state
-from .._session.lending import pool_of
+from .._session.connection import pool_of
 from . import blocks, callers, checks, config, pools, replicas, requests, threads
 from .creation import DatabaseCreation
 from .schema import DatabaseSchemaEditor
@@ -186,7 +185,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
         pool: ConnectionPool[psycopg.Connection[Any]] = pools.pool_for(self)
         conn = pool.getconn(**self._checkout_options())
         if self._has_replicas and requests.current_request() is None:
-            following.report_to(conn, self._own_scope)
+            conn._loan.also_told = self._own_scope  # type: ignore[attr-defined]
         return conn
 
     def connect(self) -> None:

@@ -17,7 +17,7 @@ from werkzeug.wsgi import ClosingIterator
 
 from .._routing.router import token_for
 from .._runtime.scope import finders
-from .._session.lending import is_write_pending, pool_of
+from .._session.connection import loan_of, pool_of
 from .._web.requests import Stream, give_cookie, is_shed, own_write, retry_headers
 from .loans import Connection, Loans, all_loans, current_loans, find_scope, finish_context
 
@@ -121,7 +121,8 @@ def _commit_early(app: Flask, loans: Loans, streams: bool, conn: Connection) -> 
         if (
             database.cookie
             and pool_of(conn) is database.pool
-            and is_write_pending(conn)
+            and (loan := loan_of(conn))
+            and loan.is_write_pending
             and not conn.read_only
         ):
             conn.commit()

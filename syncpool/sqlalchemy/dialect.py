@@ -12,7 +12,7 @@ from psycopg.types.json import Json, Jsonb
 from sqlalchemy import URL, Engine, NullPool, QueuePool, event, exc
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
-from .._session.lending import checkout_of, live_session
+from .._session.connection import checkout_of, loan_of
 from . import sessions, shared
 from .lender import Connection, Lender, own_lender, split_options
 from .pool import Pool
@@ -102,7 +102,7 @@ class Dialect(PGDialect_psycopg):
 
     def do_rollback(self, dbapi_connection: Any) -> None:
         conn = getattr(dbapi_connection, "dbapi_connection", dbapi_connection)
-        if live_session(conn) is None:  # the loan has ended, or is the parent process's
+        if loan_of(conn) is None:  # the loan has ended, or is the parent process's
             return
         sessions.spare_stream(conn)
         if not sessions.end_with_reset(dbapi_connection, commit=False):

@@ -16,7 +16,7 @@ from .._config.options import MAX_COUNT
 from .._config.text import option_types, parse_kwargs, parse_option
 from .._connect.target import LoginArguments
 from .._pool import control
-from .._pool.scoping import ORM_LABEL
+from .._pool.context import ORM_LABEL
 from ..pool import handle_of
 
 Connection = psycopg.Connection[Any]

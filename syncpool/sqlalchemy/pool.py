@@ -12,8 +12,7 @@ from sqlalchemy import QueuePool, exc
 
 from .. import ConnectionPool, PoolTimeout
 from .._pool.context import detach, roll_back_and_return
-from .._session.holdings import lent_session
-from .._session.lending import checkout_of, pool_of
+from .._session.connection import checkout_of, pool_of
 from ..pool import handle_of
 from . import sessions
 from .lender import Connection, Lender
@@ -83,7 +82,7 @@ class Pool(QueuePool):
         write = shared.last_write() if shared and shared.reads_replicas else None
         while True:
             conn = self._borrow()
-            record = self._idle.pop(lent_session(conn), None)
+            record = self._idle.pop(checkout_of(conn).session, None)
             if record is None or not (successor or record._is_hard_or_soft_invalidated()):
                 break
             conn.close()
@@ -135,7 +134,7 @@ class Pool(QueuePool):
                 record.forget_what_the_return_clears()
             finally:
                 record.loan, self._idle[checkout.session] = None, record
-                roll_back_and_return(conn)  # type: ignore[arg-type]
+                roll_back_and_return(conn)
 
     def discard(self, record: Record) -> None:
         """End a record's loan, if that hasn't ended, and close its connection."""

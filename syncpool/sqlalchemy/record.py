@@ -11,8 +11,9 @@ from sqlalchemy.pool.base import _ConnectionRecord
 
 from .._pool import leaks
 from .._runtime.scope import Write
-from .._session import following, lending
 from .._session import holdings as state
+from .._session import template
+from .._session.connection import checkout_of
 from .lender import Connection
 
 if TYPE_CHECKING:
@@ -47,17 +48,18 @@ class Record(_ConnectionRecord):
     def begin(self, conn: Connection) -> None:
         """Take a new loan of the record's connection."""
         self.dbapi_connection = self.loan = conn  # type: ignore[assignment]
+        loan = checkout_of(conn).loan
         if self._attributes is None:
-            with following.apart_from_scope(conn):
-                self._set_up(conn)
+            loan.is_apart = True
+            self._set_up(conn)
+            loan.is_apart = False
         else:
-            lending.set_attributes(conn, self._attributes)
-            if self._settings:
-                following.set_defaults(conn, self._settings)
+            template.apply(conn, self._attributes)
+            loan.defaults = self._settings
 
     def _set_up(self, conn: Connection) -> None:
         """Run the ``connect`` listeners, and note what they leave, since the return will clear that."""
-        pool, session, before = self._owner, state.lent_session(conn), dict(vars(conn))
+        pool, session, before = self._owner, checkout_of(conn).session, dict(vars(conn))
         self.starttime, self.fresh = time.time(), True
         self.info.clear()
         if notes := session.login_notes:
@@ -72,7 +74,7 @@ class Record(_ConnectionRecord):
         pool._dialect.add_hstore(conn)
         self._settings, is_all = state.keep_settings(conn)
         self._first_info = self.info.copy()
-        self._attributes = lending.attributes_since(conn, before) if is_all else None
+        self._attributes = template.changes_since(conn, before) if is_all else None
 
     def forget_what_the_return_clears(self) -> None:
         """Take `info` back to how the listeners left it, if it may describe state that is about to end."""
@@ -82,7 +84,7 @@ class Record(_ConnectionRecord):
 
     def checkin(self, _fairy_was_created: bool = True) -> None:
         if self.fairy_ref is not None and self.fairy_ref() is None:
-            leaks.report_collected(lending.checkout_of(self.loan), "its SQLAlchemy Session or Connection")
+            leaks.report_collected(checkout_of(self.loan), "its SQLAlchemy Session or Connection")
         try:
             super().checkin(_fairy_was_created)
         except BaseException:  # a listener has raised, and SQLAlchemy would leave the slot taken

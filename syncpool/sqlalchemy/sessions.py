@@ -19,7 +19,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from .._pool.context import end_early
 from .._session import holdings as state
-from .._session.lending import is_in_transaction, scope_of
+from .._session.connection import checkout_of
 from .lender import Lender
 from .record import Record
 
@@ -59,7 +59,7 @@ def end_with_reset(proxy: Any, *, commit: bool) -> bool:
 
 def watch(conn: Any) -> None:
     """Leave out of a new loan's state what event listeners set, since they do so for each loan."""
-    state.traces_of(conn).is_renewed = _is_in_listener
+    conn._loan.is_renewed = _is_in_listener
 
 
 def resume(lender: Lender) -> Record | None:
@@ -73,7 +73,7 @@ def resume(lender: Lender) -> Record | None:
 def keep(lender: Lender, record: Record) -> bool:
     """Keep a connection whose session has only ended a transaction. Return False if it is to be returned."""
     conn = record.loan
-    if not state.is_lasting(conn) or is_in_transaction(conn):
+    if not state.is_lasting(conn) or state.is_in_transaction(conn):
         return False
     if (session := _calling_session("commit", "rollback")) is None:
         return False
@@ -91,14 +91,18 @@ def keep(lender: Lender, record: Record) -> bool:
     if (other := kept.pop(lender, None)) is not None:
         other._owner.give_back(other)
     kept[lender] = record
-    if (scope := scope_of(conn)) is not None and scope.unit.is_request:
+    if (scope := checkout_of(conn).loan.scope) is not None and scope.unit.is_request:
         scope.unit.finishers.append(partial(_give_all_back, kept))
     return True
 
 
 def spare_stream(conn: Any) -> None:
     """Pass a loan's state on, if the framework is closing its session before the request's stream."""
-    if (scope := scope_of(conn)) is not None and scope.unit.awaits_stream and not scope.unit.is_over:
+    if (
+        (scope := checkout_of(conn).loan.scope) is not None
+        and scope.unit.awaits_stream
+        and not scope.unit.is_over
+    ):
         state.hand_over(conn, scope.unit)
         with suppress(psycopg.Error):
             if state.traces_of(conn).leftovers and (found := state.held(conn)):

@@ -12,7 +12,7 @@ from sqlalchemy import URL, Dialect, Engine
 
 from .. import ConnectionPool, Router
 from .._config.options import flag
-from .._pool.scoping import ORM_LABEL
+from .._pool.context import ORM_LABEL
 from .._routing import router as routing
 from .._runtime.scope import Write, current_scope
 from ..pool import handle_of

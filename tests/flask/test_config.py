@@ -55,7 +55,8 @@ def configure(request, monkeypatch):
     ],
 )
 def test_text_is_read_as_the_options_type(configure, key, text, value):
-    assert getattr(configure(**{key: text})._handle.options, key.lower()) == value
+    options = configure(**{key: text})._handle.options
+    assert getattr(options.route if key == "POOLER" else options, key.lower()) == value
 
 
 @pytest.mark.parametrize("name", ["Shop", "2024"])

@@ -99,7 +99,7 @@ def test_settings_of_a_loan_that_sent_nothing_do_not_reach_the_next(pool):
     for _ in range(2):
         with pool.connection(settings={"app.tenant": "a"}):
             pass
-    assert pool.query(TENANT) == [("",)]
+    assert pool.query("select current_setting('app.tenant', true)") == [(None,)]
 
 
 @pytest.mark.parametrize("run", [*WAYS, "query"])
@@ -145,13 +145,7 @@ def test_loader_may_read_pgconn_after_query(make_pool):
     assert [pool.query("select point(1, 1)", settings={"app.tenant": n}) for n in "ab"] == [[(0,)]] * 2
 
 
-def test_setting_that_is_new_is_refused_at_the_checkout(pool):
-    pool.query("select 1", settings={"work_mem": "5MB"})
-    with pytest.raises(psycopg.errors.InvalidParameterValue):
-        pool.getconn(settings={"work_mem": "much"})
-
-
-def test_settings_that_the_client_reads_are_set_at_the_checkout(pool):
+def test_settings_that_the_client_reads_show_before_the_first_statement(pool):
     for _ in range(2):
         with pool.connection(settings={"TimeZone": "Asia/Tokyo"}) as conn:
             assert conn.info.parameter_status("TimeZone") == "Asia/Tokyo"

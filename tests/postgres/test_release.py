@@ -168,7 +168,7 @@ def test_round_trips_on_the_wire(make_pool, relay):
 
     relay.delay = 0.01
     assert trips(lambda: at_exit(pool, lambda conn: conn.execute("select %s::int", [1]))) == 2
-    assert trips(lambda: at_exit(pool, lambda conn: conn.execute("select 1", prepare=False))) == 3
+    assert trips(lambda: at_exit(pool, lambda conn: conn.execute("select 1", prepare=False))) == 2
     assert trips(lambda: pool.query("select %s::int", [1])) == 1
     assert trips(lambda: pool.query("select 1", settings={"app.tenant": 1})) == 1
 

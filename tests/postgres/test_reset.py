@@ -227,7 +227,7 @@ def test_loan_settings_last_for_that_loan_only(make_pool):
 def test_refused_loan_setting_raises_and_keeps_the_connection(pool):
     first = pid_of(pool)
     with pytest.raises(psycopg.errors.InvalidParameterValue, match="work_mem"):
-        pool.getconn(settings={"app.tenant": 7, "work_mem": "lots"})
+        pool.query("select 1", settings={"app.tenant": 7, "work_mem": "lots"})
     assert pool.query("select pg_backend_pid(), nullif(current_setting('app.tenant', true), '')") == [
         (first, None)
     ]
@@ -274,7 +274,7 @@ def test_setting_values_stay_text(make_pool, for_pool, for_loan):
 @pytest.mark.parametrize("name", ["a.b', 'x', false); drop table t; --", 'a."b"', "a b.c", "a.b\\"])
 def test_setting_names_stay_text(pool, table, name):
     with pytest.raises(psycopg.ProgrammingError, match="configuration parameter"):
-        pool.getconn(settings={name: "1"})
+        pool.query("select 1", settings={name: "1"})
     assert pool.query("select * from t") == []
 
 

@@ -8,10 +8,6 @@ from pathlib import Path
 import psycopg
 
 from syncpool._session import private_names
-from syncpool._session.connection import PooledConnection
-from syncpool._session.cursor import pooled_cursor
-from syncpool._session.shared_statements import SharedStatements
-from syncpool._session.statements import Statements
 
 from ..helpers import ROOT
 
@@ -102,21 +98,10 @@ def checked_names():
 
 def test_every_private_name_in_use_is_checked():
     used = set().union(*map(undocumented_names, DRIVER.values()))
-    assert {"_exec_command", "_commit_gen", "_to_flush", "Prepare", "wait_poll"} <= used
+    assert {"_exec_command", "_maybe_prepare_gen", "Prepare", "wait_poll"} <= used
     assert used - checked_names() == set()
-
-
-def test_every_override_is_checked():
-    documented = {"adapters", "broken", "close", "closed", "fileno", "info", "transaction"}
-    for ours in (PooledConnection, pooled_cursor(psycopg.Cursor), Statements, SharedStatements):
-        base = next(cls for cls in ours.__mro__ if cls.__name__ != ours.__name__ or cls is psycopg.Cursor)
-        base = Statements.__base__ if base is Statements else base
-        overrides = {name for name in vars(ours) if hasattr(base, name) and not name.startswith("__")}
-        assert overrides
-        assert overrides - documented - checked_names() == set()
 
 
 def test_no_private_name_is_checked_that_is_not_in_use():
     used = {name for tree in DRIVER.values() for name in private_uses(tree)}
-    modules = {"_cursor_base", "_preparing"}
-    assert set(filter(is_private, checked_names())) - used == modules
+    assert set(filter(is_private, checked_names())) - used == {"_preparing"}

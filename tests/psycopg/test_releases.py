@@ -43,14 +43,11 @@ def release(tmp_path):
     ("pattern", "replacement", "named"),
     [
         (r"\b_exec_command\b", "_run_command", "Connection._exec_command is missing"),
-        (r"\b_should_cancel\b", "_may_cancel", "Connection._should_cancel is missing"),
-        (r"\b_execute_gen\b", "_run_gen", "Cursor._execute_gen is missing"),
-        (r"\b_close_gen\b", "_end_gen", "ServerCursor._close_gen is missing"),
-        (r"\b_read_only\b", "_is_read_only", "Connection._read_only is missing"),
-        (r"\b_to_flush\b", "_to_drop", "PrepareManager._to_flush is missing"),
+        (r"\b_maybe_prepare_gen\b", "_run_gen", "Cursor._maybe_prepare_gen is missing"),
+        (r"\b_num_transactions\b", "_depth", "Connection._num_transactions is missing"),
         (r"\bmaybe_add_to_cache\b", "add", "PrepareManager.maybe_add_to_cache is missing"),
-        (r"\bexc_val\b", "error", "Transaction._exit_gen no longer takes (self, exc_type, exc_val)"),
-        (r'_exec_command\(b"COMMIT"\)', '_run(b"COMMIT")', "_commit_gen no longer uses _exec_command"),
+        (r"\bforce_extended\b", "extended", "Cursor._execute_send no longer takes (self, query, force_"),
+        (r"self\._conn\._exec_command\(", "self._conn._run(", "Transaction no longer uses _exec_command"),
         ("_preparing", "_statements", "psycopg._preparing.Prepare is missing"),
     ],
 )
