@@ -14,7 +14,6 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import syncpool
-from syncpool._connect import sqlstate
 from syncpool._runtime.clock import Clock
 from syncpool.flask import SyncPool
 
@@ -104,12 +103,6 @@ def test_cut_cancels_the_query_on_the_server(pool, server):
     with pytest.raises(syncpool.CommitOutcomeUnknown):
         borrower()
     until(lambda: not backends(server))
-
-
-def test_refused_login_gives_its_sqlstate_in_any_language(server):
-    failed = psycopg.pq.PGconn.connect(server.conninfo(password="wrong").encode())
-    assert sqlstate.ask_again(failed, PATIENCE)[1] == "28P01"
-    failed.finish()
 
 
 def test_application_that_is_frozen_without_package_metadata_runs(server):

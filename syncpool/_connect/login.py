@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ipaddress
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -27,12 +26,12 @@ from .._runtime.locks import new_lock
 from .._runtime.sockets import Socket
 from .._session.configuring import connect_recording
 from ..errors import ConnectionRejected, one_line
-from . import addresses, refusals, sqlstate
+from . import addresses, refusals
 from .addresses import Address
 from .login_pause import LoginPause
 from .target import Target
 
-#: The most addresses, names or messages of which one pool keeps a record.
+#: The most addresses or names of which one pool keeps a record.
 MAX_RECORDS = 256
 
 #: host, hostaddr and port.
@@ -73,11 +72,7 @@ class Logins:
         self._lock = new_lock()
         # The lock guards all that follows.
         self._pauses: dict[Where, LoginPause] = {}
-        #: The fingerprint of the credentials that each address last accepted.
-        self._accepted: dict[Where, int] = {}
         self._lookups: dict[Address, BoundedCall[list[Address]]] = {}
-        #: The SQLSTATE of each of the server's messages.
-        self._sqlstates: dict[bytes, str] = {}
 
     def end_pauses(self) -> None:
         """Let every address be tried again at once."""
@@ -144,43 +139,19 @@ class Logins:
             conn = connect(target.conninfo, **kwargs)
         except psycopg.Error as error:
             # A copy, without the traceback and the `pgconn`: both hold the password.
-            failure, pgconn = type(error)(one_line(error)), error.pgconn
+            failure = type(error)(one_line(error))
+            cause = refusals.cause_of(error)
         else:
             with self._lock:
                 self._pauses.pop(where, None)
-                self._accepted.pop(where, None)
-                _record(self._accepted, where, credentials)
             return conn
-        cause, code = _cause_of_text(str(failure)), None
-        if cause is None and pgconn is not None:
-            code = self._find_sqlstate(pgconn, target.login_timeout)
-        del pgconn
-        if code is not None:
-            cause = next(cause for cause, start in refusals.SQLSTATES if code.startswith(start))
-        if not cause:
+        if cause == refusals.TEMPORARY:
             raise failure
         advice = "" if cause == refusals.UNKNOWN else " Correct the connection settings."
         message = f"{cause}.{advice} In full: {failure}"
         with self._lock:
-            # A server that took these very credentials before may only be full, so its pause doesn't grow.
-            if code == sqlstate.HIDDEN and self._accepted.get(where) == credentials:
-                self._pauses.pop(where, None)
             _record(self._pauses, where, LoginPause()).refused(message, credentials, Clock.now())
         raise LoginRefused(message) from failure
-
-    def _find_sqlstate(self, failed: PGconn, limit: float) -> str | None:
-        """Return the SQLSTATE of the server's error, if it sent one. A new message costs one more login."""
-        if (message := sqlstate.server_message(failed)) is None:
-            return None
-        if (code := self._sqlstates.get(message)) is None:
-            if (answer := sqlstate.ask_again(failed, limit)) is None:
-                return None
-            message, code = answer
-            if _cause_of_text(message.decode(errors="replace")) is not None:
-                return None  # the server's state has changed since, and the next attempt will find out how
-            with self._lock:
-                _record(self._sqlstates, message, code)
-        return code
 
 
 def _is_name(entry: Address) -> bool:
@@ -189,11 +160,6 @@ def _is_name(entry: Address) -> bool:
         ipaddress.ip_address(entry.host)
         return False
     return entry.needs_lookup
-
-
-def _cause_of_text(text: str) -> str | None:
-    """Return the cause that an error's text names, or None if the text is not known."""
-    return next((cause for cause, pattern in refusals.TEXTS if re.search(pattern, text)), None)
 
 
 def _fingerprint(target: Target) -> int:

@@ -1,8 +1,13 @@
-"""What is known of the ways in which a login fails, by their text and by their SQLSTATE. Data only.
+"""Tells from the text of a failed login whether it is a refusal, and why. libpq gives it no SQLSTATE.
 
 The texts of hosted services are kept in `hosting.py`, with all else that is known of each.
 """
 
+import re
+
+import psycopg
+
+from ..errors import one_line
 from .hosting import SERVICES
 
 CREDENTIALS = "the server rejected the credentials"
@@ -21,7 +26,7 @@ UNKNOWN = "the server refused the login"
 TEMPORARY = ""
 
 #: (cause, regular expression). The first that is found in the error counts.
-TEXTS = (
+_TEXTS = (
     # PostgreSQL
     (CREDENTIALS, r"authentication failed(?! because of too many)|permission denied for database"),
     (CREDENTIALS, r'role ".*" (does not exist|is not permitted to log in)'),
@@ -57,9 +62,26 @@ TEXTS = (
         )
         if text
     ),
-    # PostgreSQL. Its SQLSTATE says the same, but costs a second login.
+    # PostgreSQL
     (TEMPORARY, r"the database system is|(?i:too many (clients|connections))|connection slots are reserved"),
-    # Proxies, whose SQLSTATE is much the same for every error. PgBouncer:
+    (TEMPORARY, r"out of (shared )?memory|deadlock detected|(terminating connection|canceling \w+) due to"),
+    (TEMPORARY, r"No space left on device|Too many open files"),
+    # Its translations of a restart and of a lack of room: de, es, fr, it, ja, ka, ko, ru, sv, uk and zh_CN.
+    (TEMPORARY, r"das Datenbanksystem|zu viele Verbindungen|verbleibenden Verbindungen"),
+    (TEMPORARY, r"el sistema de bases? de datos|demasiad.s (clientes|conexiones)|conexiones restantes"),
+    (TEMPORARY, r"le système de bases? de données|trop de (clients|connexions)|connexions restants"),
+    (
+        TEMPORARY,
+        r"il (sistema di database|database (si sta|è in mod))|tropp. (client|conness)|rimanenti slot",
+    ),
+    (TEMPORARY, r"データベースシステムは|(クライアント数|接続)が多すぎ|残りの接続スロット"),
+    (TEMPORARY, r"მონაცემთა ბაზის სისტემ|ბევრი (კლიენტი|კავშირი)"),
+    (TEMPORARY, r"데이터베이스 시스템[이은]|접속(자 )?수를 초과|남은 연결 슬롯"),
+    (TEMPORARY, r"система (баз данных|БД)|слишком много (клиентов|подключений)|оставшиеся слоты"),
+    (TEMPORARY, r"databassystemet|för många (klienter|uppkopplingar)|resterande anslutningsslottar"),
+    (TEMPORARY, r"система бази даних|багато (клієнтів|підключень)|слоти підключень"),
+    (TEMPORARY, r"数据库系统|太多的客户|连接太多|已保留的连接"),
+    # PgBouncer
     (TEMPORARY, r"no more connections allowed|client connections exceeded|cannot connect|shutting down"),
     (TEMPORARY, r'server login has been failing|(query_wait|client_login)_timeout|database ".*" is disabled'),
     # Pgpool-II
@@ -71,17 +93,19 @@ TEXTS = (
     *((TEMPORARY, service.temporary) for service in SERVICES if service.temporary),
 )
 
-#: (cause, start of the SQLSTATE), for a text that is not above. The first that fits counts.
-SQLSTATES = (
-    (CREDENTIALS, "28P01"),
-    (DATABASE, "3D000"),
-    (UNKNOWN, "08P01"),  # protocol_violation, which PgBouncer sends for everything
-    (UNKNOWN, "08004"),  # the server rejected the connection
-    (TEMPORARY, "08"),  # a proxy's own connection failed
-    (TEMPORARY, "40"),  # a deadlock, or a conflict with recovery
-    (TEMPORARY, "53"),  # out of connections, memory or disk
-    (TEMPORARY, "55P03"),  # a lock timed out
-    (TEMPORARY, "57"),  # starting up, shutting down or cancelled
-    (TEMPORARY, "58"),  # an error of the operating system
-    (UNKNOWN, ""),
-)
+# In every language, libpq puts two spaces after the severity of a server's error, and in none of its own.
+_SERVER_ERROR = re.compile(rb"\S:  .")
+
+
+def cause_of(error: psycopg.Error) -> str:
+    """Return why a login was refused, or `TEMPORARY` if it wasn't.
+
+    Any answer from the server that is not known counts as a refusal, since to repeat a wrong password could
+    lock the account.
+    """
+    text = one_line(error)
+    for cause, pattern in _TEXTS:
+        if re.search(pattern, text):
+            return cause
+    has_answer = error.pgconn is not None and _SERVER_ERROR.search(error.pgconn.error_message)
+    return UNKNOWN if has_answer else TEMPORARY

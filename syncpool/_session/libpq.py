@@ -15,22 +15,15 @@ import psycopg
 from psycopg import pq
 from psycopg.pq.abc import PGconn
 
-_VERBOSE = 2
-
 
 def _find(name: str, result: str, *arguments: str) -> Callable[..., Any] | None:
-    """Return a function of psycopg's own libpq, if it can be had. Its types go by their names in ctypes."""
+    """Return a function of the libpq of psycopg's C module, or None. Types go by their names in ctypes."""
     with suppress(ImportError, OSError, AttributeError, TypeError):
         import ctypes
 
         from .._runtime.libraries import linked_libpq
 
-        if pq.__impl__ == "python":
-            from psycopg.pq.misc import find_libpq_full_path
-
-            library: ctypes.CDLL | None = ctypes.CDLL(find_libpq_full_path())
-        else:
-            library = linked_libpq(str(sys.modules[pq.PGconn.__module__].__file__))
+        library = linked_libpq(str(sys.modules[pq.PGconn.__module__].__file__))
         prototype = ctypes.CFUNCTYPE(*(getattr(ctypes, kind, None) for kind in (result, *arguments)))  # type: ignore[arg-type]
         return None if library is None else prototype((name, library))
     return None
@@ -74,9 +67,3 @@ def blocking_cancel(pgconn: PGconn) -> Callable[[], object]:
 
     weakref.finalize(send, _free_cancel, request).atexit = False  # at exit a thread may still be sending it
     return send
-
-
-def find_sqlstate_switch() -> Callable[[PGconn], object] | None:
-    """Return a function that makes libpq put the SQLSTATE in a connection's messages, if there is one."""
-    set_verbosity = _find("PQsetErrorVerbosity", "c_int", "c_void_p", "c_int")
-    return set_verbosity and (lambda pgconn: set_verbosity(pgconn.pgconn_ptr, _VERBOSE))

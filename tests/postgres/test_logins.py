@@ -1,17 +1,21 @@
 """Refused logins, steps of a connect that hang, and callers who wait for themselves."""
 
+import gettext
 import itertools
 import os
+import re
 import socket
 import subprocess
 import threading
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psycopg
 import pytest
 
 from syncpool import ConnectionPool, ConnectionRejected, FailoverPool, PoolTimeout, Router, TooManyRequests
+from syncpool._connect import refusals
 from syncpool._runtime.clock import Clock
 from testbed import PgBouncer, Relay, new_local_server
 from testbed.programs import program
@@ -135,9 +139,34 @@ def test_refusal_of_a_provider_is_named(make, server, text, cause):
         refused(make(server.conninfo(port=refuser.port)), cause)
 
 
-def test_refusal_in_another_language_is_named_by_its_sqlstate(make, server):
+def test_refusal_in_another_language_costs_one_login(server):
     with Refuser("ユーザーのパスワード認証に失敗しました", "28P01") as refuser:
-        refused(make(server.conninfo(port=refuser.port)), "rejected the credentials")
+        with ConnectionPool(server.conninfo(port=refuser.port), min_size=0, max_size=1) as pool:
+            refused(pool, "the server refused the login.*パスワード認証")
+        assert len(refuser.logins) == 1
+
+
+CATALOGS = sorted(Path("/usr/share/locale").glob("*/LC_MESSAGES/postgres-*.mo"))
+PASSING = re.compile(
+    "the database system is|sorry, too many clients|too many connections|remaining connection"
+)
+LASTING = re.compile(
+    r".*authentication failed for|no pg_hba|pg_hba.conf rejects|permission denied for database"
+    r'|(role|database) "%s" (does not exist|is not permitted to log in)'
+)
+
+
+@pytest.mark.parametrize("catalog", CATALOGS, ids=lambda path: path.parts[-3])
+def test_each_of_the_servers_translations_is_told_apart(server, catalog):
+    with catalog.open("rb") as file:
+        translations = gettext.GNUTranslations(file)._catalog
+    with Refuser("") as refuser:
+        for english, refuser.text in translations.items():
+            if PASSING.match(str(english)) or LASTING.match(str(english)):
+                with pytest.raises(psycopg.OperationalError) as caught:
+                    psycopg.connect(server.conninfo(port=refuser.port))
+                is_passing = refusals.cause_of(caught.value) == refusals.TEMPORARY
+                assert is_passing == bool(PASSING.match(english)), refuser.text
 
 
 @pytest.mark.parametrize(
@@ -145,6 +174,8 @@ def test_refusal_in_another_language_is_named_by_its_sqlstate(make, server):
     [
         ("データベースシステムは起動処理中です", "57P03"),
         ("désolé, trop de clients sont déjà connectés", "53300"),
+        ("out of shared memory", "53200"),
+        ("terminating connection due to administrator command", "57P01"),
         ("Couldn't connect to compute node", "XX000"),
         ("Control plane request failed", "XX000"),
         ("Max client connections reached", "XX000"),
@@ -180,8 +211,8 @@ def german():
 
 
 def test_wrong_password_in_german_is_a_refusal(make, german):
-    refused(make(german.conninfo(password="it's \\ wrong")), "rejected the credentials")
-    refused(make(german.conninfo(dbname="missing")), "the database does not exist")
+    refused(make(german.conninfo(password="it's \\ wrong")), "Passwort|rejected the credentials")
+    refused(make(german.conninfo(dbname="missing")), "existiert nicht|does not exist")
 
 
 def test_full_server_in_german_is_waited_out(make, german):
@@ -376,48 +407,3 @@ def test_router_recovers_from_a_replica_function_that_hangs(pair, release):
                 return conn.execute("select pg_is_in_recovery()").fetchone()[0]
 
         until(reads_on_standby)
-
-
-@pytest.fixture
-def hidden_sqlstate(monkeypatch):
-    """As where ctypes can't reach libpq."""
-    monkeypatch.setattr("syncpool._connect.sqlstate._show_sqlstate", None)
-
-
-@pytest.mark.usefixtures("hidden_sqlstate")
-class TestWithoutSqlstate:
-    def test_unknown_message_is_a_refusal_with_few_logins(self, server, skip_ahead):
-        with Refuser("geh weg", "28000") as refuser:
-            with ConnectionPool(server.conninfo(port=refuser.port), min_size=0, max_size=1) as pool:
-                ends = Clock.now() + 145
-                while Clock.now() < ends:
-                    refused(pool, "the server refused the login.*geh weg")
-                    skip_ahead(2)
-            assert 5 <= len(refuser.logins) < 10
-
-    def test_restart_is_waited_out(self, server):
-        with (
-            Refuser("das Datenbanksystem startet", "57P03") as refuser,
-            Relay(("127.0.0.1", refuser.port)) as relay,
-            ConnectionPool(server.conninfo(port=relay.port), min_size=0) as pool,
-        ):
-            caller = in_thread(pool.query, "select 1", timeout=PATIENCE)
-            until(lambda: caller.done() or pool.metrics().connect_errors >= 3)
-            relay.upstream = (server.host, server.port)
-            assert caller() == [(1,)]
-
-    def test_server_that_has_filled_up_is_tried_every_two_seconds(self, server, skip_ahead):
-        with (
-            Refuser("zu viele Verbindungen", "53300") as refuser,
-            Relay((server.host, server.port)) as relay,
-            ConnectionPool(server.conninfo(port=relay.port), min_size=0, max_size=1) as pool,
-        ):
-            assert pool.query("select 1") == [(1,)]
-            relay.upstream = ("127.0.0.1", refuser.port)
-            pool.drain()
-            for _ in range(20):
-                refused(pool, "zu viele Verbindungen")
-                skip_ahead(2)
-            assert len(refuser.logins) >= 20
-            relay.upstream = (server.host, server.port)
-            until(lambda: attempt(pool.query, "select 1"))
