@@ -73,13 +73,12 @@ def resolve_core_name(app, env, node, text):
 
 
 def tidy_signature(app, what, name, value, options, signature, returns):
-    """Return a signature without the casts for the type checker, or the catch-all for misspelt options."""
+    """Return a signature without the casts for the type checker."""
     if signature is None:
         return None
     if what == "exception":  # its arguments are psycopg's, and only the pool passes them
         return "", None
-    signature = re.sub(r"cast\(.Any., ([\w.]+)\)", r"\1", signature)
-    return signature.replace(", **unknown", ""), returns
+    return re.sub(r"cast\(.Any., ([\w.]+)\)", r"\1", signature), returns
 
 
 def setup(app):

@@ -12,14 +12,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from inspect import getattr_static, signature
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 import psycopg
-from psycopg.rows import TupleRow
 
 from . import ConnectionPool as PlainPool
 from . import FailoverPool as PlainFailoverPool
 from . import errors
+from ._config.options import MAX_COUNT
+from .pool import Conn
 
 try:
     import psycopg_pool
@@ -27,15 +28,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "syncpool.compat needs psycopg_pool: pip install 'syncpool[compat]'", name=error.name
     ) from error
-
-if TYPE_CHECKING:
-    from typing_extensions import TypeVar
-
-    Conn = TypeVar("Conn", bound=psycopg.Connection[Any], default=psycopg.Connection[TupleRow])
-else:
-    from typing import TypeVar
-
-    Conn = TypeVar("Conn")
 
 __all__ = [
     "ConnectionPool",
@@ -46,9 +38,6 @@ __all__ = [
     "PoolTimeout",
     "TooManyRequests",
 ]
-
-#: The greatest `max_size`, which stands for no limit.
-_NO_LIMIT = 100_000
 
 
 class PoolTimeout(errors.PoolTimeout, psycopg_pool.PoolTimeout):
@@ -65,9 +54,6 @@ class TooManyRequests(errors.TooManyRequests, psycopg_pool.TooManyRequests):
 
 class ConnectionRejected(errors.ConnectionRejected, PoolTimeout):
     """The server refused the login. It is also a `PoolTimeout`, which is what psycopg_pool would raise."""
-
-
-_ERRORS = {error.__base__: error for error in (PoolTimeout, PoolClosed, TooManyRequests, ConnectionRejected)}
 
 
 def _option(name: str) -> Any:
@@ -91,6 +77,10 @@ class ConnectionPool(PlainPool[Conn], psycopg_pool.ConnectionPool[Conn]):  # typ
     :param options: The other options of `syncpool.ConnectionPool`.
     """
 
+    _error_classes: ClassVar = {
+        error.__base__: error for error in (PoolTimeout, PoolClosed, TooManyRequests, ConnectionRejected)
+    }
+
     conninfo = _option("conninfo")
     connection_class = _option("connection_class")
     kwargs = _option("kwargs")
@@ -111,7 +101,7 @@ class ConnectionPool(PlainPool[Conn], psycopg_pool.ConnectionPool[Conn]):  # typ
         if isinstance(kwargs := options.get("kwargs"), Mapping):
             # The pool has its own copy, so a change to this one must not seem to work.
             self._given["kwargs"] = MappingProxyType(dict(kwargs))
-        super().__init__(conninfo, connection_class=connection_class, _errors=_ERRORS, **options)
+        super().__init__(conninfo, connection_class=connection_class, **options)
 
     def __del__(self) -> None:
         """Keep psycopg_pool's finalizer from looking for its workers."""
@@ -159,6 +149,8 @@ class NullConnectionPool(ConnectionPool[Conn], psycopg_pool.NullConnectionPool[C
     :param options: The other options of `syncpool.ConnectionPool`.
     """
 
+    _most_idle = 0
+
     def __init__(
         self,
         conninfo: str | Callable[[], str] = "",
@@ -169,13 +161,13 @@ class NullConnectionPool(ConnectionPool[Conn], psycopg_pool.NullConnectionPool[C
         **options: Any,
     ) -> None:
         options |= _null_sizes(min_size, max_size)
-        super().__init__(conninfo, connection_class=connection_class, _keeps_idle=False, **options)
+        super().__init__(conninfo, connection_class=connection_class, **options)
 
     @property
     def max_size(self) -> int:
         """The most connections at a time, or 0 if there is no limit. `resize` changes it."""
         size = super().max_size
-        return 0 if size == _NO_LIMIT else size
+        return 0 if size == MAX_COUNT else size
 
     def resize(self, min_size: int, max_size: int | None = None) -> None:
         """Change the limit on connections.
@@ -195,6 +187,7 @@ class NullConnectionPool(ConnectionPool[Conn], psycopg_pool.NullConnectionPool[C
 
 
 def _null_sizes(min_size: int, max_size: int | None) -> dict[str, int]:
+    """Return the sizes for the underlying pool, in which `MAX_COUNT` stands for no limit."""
     if min_size != 0:
         raise ValueError("min_size must be 0, since a null pool keeps no connection: use ConnectionPool")
-    return {"min_size": 0, "max_size": _NO_LIMIT if max_size is None or max_size == 0 else max_size}
+    return {"min_size": 0, "max_size": MAX_COUNT if max_size is None or max_size == 0 else max_size}

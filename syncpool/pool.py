@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import logging
 import sys
@@ -12,14 +11,13 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from types import FrameType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, Generic, Literal, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, cast
 
 import psycopg
 from psycopg.abc import Params, Query
 from psycopg.rows import TupleRow
 
 from ._config import options as checked
-from ._config.arguments import check_arguments, unknown_option
 from ._config.options import Options, Settings
 from ._connect.target import check_fixed_arguments
 from ._pool import control, retry, stats
@@ -104,6 +102,13 @@ class ConnectionPool(Generic[Conn]):
     :raises TypeError, ValueError: If an option is misspelt, or has a value that can't work.
     """
 
+    #: Says which server to connect to.
+    _policy: ServerPolicy = FixedPolicy()
+    #: For any of the pool's errors, a subclass to raise in its place.
+    _error_classes: ClassVar[Mapping[Any, type[Exception]]] = {}
+    #: The first value of `Options.most_idle`.
+    _most_idle: ClassVar[int] = checked.MAX_COUNT
+
     def __init__(
         self,
         conninfo: str | Callable[[], str] = "",
@@ -133,27 +138,17 @@ class ConnectionPool(Generic[Conn]):
         reconnect_failed: Callable[[Self], object] | None = None,
         num_workers: int | None = None,
         pooler: Literal["transaction", "session"] | None = None,
-        **unknown: Any,
     ) -> None:
-        # `FailoverPool` and `Router` pass their policy under this name, which users don't see.
-        policy: ServerPolicy = unknown.pop("_policy", None) or FixedPolicy()
-        # So does `syncpool.compat` its classes of error, and the rule of its null pool.
-        errors, keeps_idle = unknown.pop("_errors", {}), unknown.pop("_keeps_idle", True)
-        family = unknown.pop("_family", None) or object()
         if check is ConnectionPool.check_connection:  # the pool's own ping does the same, under a time limit
             check, ping_after = None, 0.0
-        options = check_arguments(SimpleNamespace(**locals()))
-        for option in unknown:
-            known = {*inspect.signature(ConnectionPool).parameters, *inspect.signature(type(self)).parameters}
-            raise unknown_option(option, known)
-        policy.check_target(check_fixed_arguments(options))
+        options = Options(SimpleNamespace(**locals(), most_idle=self._most_idle))
+        self._policy.check_target(check_fixed_arguments(options))
         #: Whether ``conn.close()`` returns the connection to the pool.
         self.close_returns = checked.flag("close_returns", close_returns)
         reporter = Reporter(f"pool-{next(_numbers)}" if name is None else checked.short_text("name", name))
         self._popped: PerProcess[dict[str, int]] = PerProcess()
-        self._handle = PoolHandle(
-            options, reporter, partial(_new_local, weakref.ref(self), options, reporter, policy), errors
-        )
+        new_local = partial(_new_local, weakref.ref(self), options, reporter, self._policy)
+        self._handle = PoolHandle(options, reporter, new_local, self._error_classes)
         if open is None or checked.flag("open", open):
             self._handle.allow_use()
         if open:

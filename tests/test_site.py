@@ -59,7 +59,7 @@ def test_the_site_documents_the_whole_public_surface(tmp_path):
     classes = [cls for cls in exports if inspect.isclass(cls) and not issubclass(cls, (Exception, str))]
     names = {*syncpool.__all__, *syncpool.CloseReason, *syncpool.EventKind}
     for each in [*filter(inspect.isfunction, exports), *classes]:
-        names |= inspect.signature(each).parameters.keys() - {"unknown", "options"}
+        names |= inspect.signature(each).parameters.keys() - {"options"}
     names |= {name for cls in classes for name in dir(cls) if not name.startswith("_")}
     assert names - set(re.findall(r"\w+", text_of(reference))) == set()
 

@@ -85,6 +85,6 @@ def test_every_public_name_and_argument_has_a_docstring():
             shared = (
                 ["timeout", "settings", "label", "leak_threshold"] if "arguments are those of" in text else []
             )
-            arguments = inspect.signature(value).parameters.keys() - {"self", "unknown", *shared}
+            arguments = inspect.signature(value).parameters.keys() - {"self", *shared}
             missing += [f"{name}({argument})" for argument in arguments if f":param {argument}:" not in text]
     assert missing == []

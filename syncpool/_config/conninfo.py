@@ -6,7 +6,6 @@ value. So such values are refused before a connect, and no error from here quote
 
 from __future__ import annotations
 
-import dataclasses
 import ipaddress
 import os
 import re
@@ -18,17 +17,13 @@ from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from ..errors import one_line
-from .foreign import Equivalent, equivalent
-from .options import Options, suggestion
 
 MAX_CONNINFO_LENGTH = 100_000
-#: How many unknown parameters one error names.
-MAX_NAMED = 8
 
 _DEFAULTS = {option.keyword.decode(): option for option in pq.Conninfo.parse(b"")}
 _VARIABLES = {keyword: option.envvar.decode() for keyword, option in _DEFAULTS.items() if option.envvar}
 LIBPQ_KEYWORDS = frozenset(_DEFAULTS)
-CONNECT_ARGUMENTS = LIBPQ_KEYWORDS | {
+_CONNECT_ARGUMENTS = LIBPQ_KEYWORDS | {
     "autocommit",
     "context",
     "cursor_factory",
@@ -39,7 +34,6 @@ CONNECT_ARGUMENTS = LIBPQ_KEYWORDS | {
 _SECRETS = {"password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key"}
 #: Errors quote these, and each holds one name or a list of them.
 _NAMES = {"dbname", "host", "service", "user"}
-_POOL_OPTIONS = {field.name for field in dataclasses.fields(Options)}
 _URL_STARTS = ("postgresql://", "postgres://")
 
 # The key, with a letter missing or doubled too, and its short forms.
@@ -88,9 +82,9 @@ def check_kwargs(kwargs: object, cls: type[psycopg.Connection[Any]]) -> dict[str
     if not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a dict, or a function that gives one, not {type(kwargs).__name__}")
     if not has_own_connect(cls):
-        for name in (str(name) for name in kwargs if name not in CONNECT_ARGUMENTS):
+        for name in (str(name) for name in kwargs if name not in _CONNECT_ARGUMENTS):
             shown = repr(name) if re.fullmatch(r"[\w.-]{1,63}", name) else "a key"
-            raise ValueError(f"kwargs has {shown}, which connect() does not take.{_advice(name)}")
+            raise ValueError(f"kwargs has {shown}, which connect() does not take")
     for keyword, value in _libpq_part(kwargs).items():
         check_value(keyword, value, _in_kwargs(keyword))
     return dict(kwargs)
@@ -150,8 +144,9 @@ def check_value(keyword: str, value: str, source: str) -> None:
         keyword in _NAMES and re.search(rf"""[;&?"']\s?{_PASSWORD_KEY}""", value, re.I)
     ):
         raise ValueError(f"{source} has a password in it, after a wrong separator. {_SEPARATOR_ADVICE}")
+    # After a semicolon or a space, only libpq's own keywords count: a role may be called CN=app; OU=it.
     if keyword in _NAMES and any(
-        name.lower() in LIBPQ_KEYWORDS or equivalent(name) for name in re.findall(r"[;&?\s](\w+)=", value)
+        mark in "&?" or name.lower() in LIBPQ_KEYWORDS for mark, name in re.findall(r"([;&?\s])(\w+)=", value)
     ):
         raise ValueError(f"{source} has other parameters in it, after a wrong separator. {_SEPARATOR_ADVICE}")
 
@@ -223,45 +218,31 @@ def _explain(conninfo: str, problem: str) -> str:
         return "is an SQLAlchemy URL: drop the '+driver', so that it starts 'postgresql://'"
     if conninfo.lower().startswith("jdbc:"):
         return "is a JDBC URL: drop the 'jdbc:', as it must start with exactly 'postgresql://'"
-    if re.match(r"psql\s", conninfo):
-        return "is a command for psql: keep only the URL or the key=value pairs, without quotes around them"
     if not conninfo.startswith(_URL_STARTS):
         if re.match(r"""(\w+=)?["']?([\w+:]+://|postgres(ql)?[:/])""", conninfo):
             return "looks like a URL, so it must start with exactly 'postgresql://'"
         if re.match(r"[\w ]+=[^;=]*;[\w ]+=", conninfo):
-            return (
-                "has semicolons between its pairs, as in ADO.NET or ODBC. Put spaces between them, and use "
-                "the keys host, port, dbname, user and password."
-            )
+            return "has semicolons between its pairs, as in ADO.NET or ODBC: put spaces between them"
         if problem.startswith("missing"):
             problem = "it is neither a postgresql:// URL nor a list of key=value pairs."
-    unknown = list(_unknown_parameters(conninfo))
-    if unknown:
-        return " ".join(["has what libpq does not take, so remove it.", *unknown])
+    if name := _unknown_parameter(conninfo):
+        return f"has {name!r}, which is no connection parameter of libpq's"
     if problem.startswith(("invalid connection option", "invalid URI query parameter")):
         problem = "it has an unknown parameter, whose name is not shown as it may be part of the password."
     return f"is malformed: {problem} {_ENCODING_ADVICE}"
 
 
-def _unknown_parameters(conninfo: str) -> Iterator[str]:
-    """Name each parameter that libpq doesn't know, up to the first that could be part of a password."""
-    named: set[str] = set()
+def _unknown_parameter(conninfo: str) -> str | None:
+    """Return the first parameter that libpq doesn't know, unless its name could be part of a password."""
     for name, value, is_quoted in _pairs(conninfo):
+        if name in _SECRETS and not is_quoted:
+            break
         if name in LIBPQ_KEYWORDS or name == "requiressl" or (name, value) == ("ssl", "true"):
-            if name in _SECRETS and not is_quoted:
-                return
             continue
-        is_password = re.search(_PASSWORD_KEY, name, re.I)
-        is_known = equivalent(name) or name.lower() in LIBPQ_KEYWORDS | _POOL_OPTIONS
         # A password in base64 looks like a key with no value, and one that has lost its = like a long key.
         is_word = re.fullmatch(r"[A-Za-z][a-z]*(?:[_.-][a-z]+|[A-Z][a-z]+){0,7}", name) and value.strip("=")
-        if not (is_known or (is_word and len(name) < 64 and not is_password)):
-            return
-        if name not in named:
-            named.add(name)
-            yield f"{name!r}:{_advice(name) or ' It is no connection parameter.'}"
-        if is_password or not is_known or len(named) == MAX_NAMED:  # it may be a misspelt password
-            return
+        return name if is_word and len(name) < 64 and not re.search(_PASSWORD_KEY, name, re.I) else None
+    return None
 
 
 def _pairs(conninfo: str) -> Iterator[tuple[str, str, bool]]:
@@ -282,17 +263,3 @@ def _pairs(conninfo: str) -> Iterator[tuple[str, str, bool]]:
         while match := pattern.match(conninfo, position):
             position = match.end()
             yield match[1], match[2], bool(re.fullmatch(r"'(?:\\.|[^\\'])+'", match[2]))
-
-
-def _advice(name: str) -> str:
-    """Return a sentence, with a space before it, on what to use in place of an unknown parameter."""
-    ours = equivalent(name)
-    if ours and ours.key in LIBPQ_KEYWORDS:
-        return f" Did you mean {ours.key!r}?"
-    if name in _POOL_OPTIONS:
-        return f" It is an option of the pool: pass {name}=... to it."
-    if name in CONNECT_ARGUMENTS:
-        ours = Equivalent("kwargs", name)
-    elif re.fullmatch(r"\w{1,63}\.\w{1,63}", name):
-        ours = Equivalent("settings", name)
-    return f" {ours.advice}" if ours else suggestion(name, CONNECT_ARGUMENTS)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from inspect import iscoroutinefunction, isgeneratorfunction
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_origin
 
-if TYPE_CHECKING:
-    from psycopg import Connection
+import psycopg
+
+from .conninfo import check_kwargs
 
 MAX_SECONDS = 10**9
 MAX_COUNT = 100_000
@@ -21,13 +23,14 @@ MAX_PATTERNS = 100
 #: Enough for the longest label with every character escaped.
 MAX_PATTERN_LENGTH = 3 * MAX_NAME_LENGTH
 
-# `uuid` and `difflib` are imported where they are needed: they would add a fifth to the import's time.
+# `uuid` is imported where it is needed, since it would slow the package's import.
 if TYPE_CHECKING:
     from uuid import UUID
 
 Settings = Mapping[str, "str | int | float | bool | Decimal | UUID"]
 Pooler = Literal["transaction", "session"]
 _Callback = TypeVar("_Callback")
+_Hook = Callable[[Any], object] | None
 
 
 class Route:
@@ -41,37 +44,48 @@ class Route:
         self.shares_sessions = pooler == "transaction"
 
 
-@dataclass(repr=False)  # conninfo and kwargs hold passwords
 class Options:
-    conninfo: str | Callable[[], str]
-    kwargs: Mapping[str, Any] | Callable[[], Mapping[str, Any]]
-    connection_class: type[Connection[Any]]
-    min_size: int
-    max_size: int
-    #: `min_size` was given, so it holds even for a pool that nobody uses.
-    is_min_size_given: bool
-    timeout: float
-    max_waiting: int
-    queue_target: float
-    label_limits: dict[str, int]
-    max_idle: float
-    max_lifetime: float
-    ping_after: float
-    reset_session: bool | Literal["discard"]
-    settings: dict[str, str]
-    leak_threshold: float
-    leak_stacks: bool
-    configure: Callable[[Any], object] | None
-    check: Callable[[Any], object] | None
-    reset: Callable[[Any], object] | None
-    reconnect_timeout: float
-    reconnect_failed: Callable[[Any], object] | None
-    num_workers: int
-    route: Route
-    #: With this many idle, a connection that nobody is waiting for is closed. It is 0 in a null pool.
-    most_idle: int = MAX_COUNT
-    #: Stands for the database in a scope. A router's pools share one, as do those of a Django alias.
-    family: object = None
+    """The checked options of one pool. `given` has the arguments of `ConnectionPool`."""
+
+    def __init__(self, given: SimpleNamespace) -> None:
+        self.min_size, self.max_size = sizes(given.min_size, given.max_size)
+        #: `min_size` was given, so it holds even for a pool that nobody uses.
+        self.is_min_size_given = given.min_size is not None
+        self.connection_class = _connection_class(given.connection_class)
+        conninfo, kwargs, workers = given.conninfo, given.kwargs, given.num_workers
+        self.conninfo: str | Callable[[], str] = (
+            callback("conninfo", conninfo) if callable(conninfo) else conninfo
+        )
+        self.kwargs: Mapping[str, Any] | Callable[[], Mapping[str, Any]] = (
+            callback("kwargs", kwargs)
+            if callable(kwargs)
+            else check_kwargs({} if kwargs is None else kwargs, self.connection_class)
+        )
+        reset_session = _reset_mode(given.reset_session)
+        self.route = Route(_pooler_mode(given.pooler, reset_session, given.reset))
+        self.reset_session = False if self.route.shares_sessions else reset_session
+        self.timeout = seconds("timeout", given.timeout)
+        self.max_waiting = count("max_waiting", given.max_waiting)
+        self.queue_target = _queue_target(given.queue_target)
+        self.label_limits = _label_limits(given.label_limits)
+        self.max_idle = seconds_or_never("max_idle", given.max_idle)
+        self.max_lifetime = seconds_or_never("max_lifetime", given.max_lifetime, zero=False)
+        self.ping_after = seconds("ping_after", given.ping_after)
+        self.settings = session_settings(given.settings)
+        self.leak_threshold = seconds_or_never("leak_threshold", given.leak_threshold, zero=False)
+        self.leak_stacks = flag("leak_stacks", given.leak_stacks)
+        self.configure: _Hook = callback("configure", given.configure)
+        self.check: _Hook = callback("check", given.check)
+        self.reset: _Hook = callback("reset", given.reset)
+        self.reconnect_timeout = seconds("reconnect_timeout", given.reconnect_timeout)
+        self.reconnect_failed: _Hook = callback("reconnect_failed", given.reconnect_failed)
+        self.num_workers = sys.maxsize if workers is None else count("num_workers", workers, 1)
+
+        # An integration may change these two, before the pool's first use.
+        #: With this many idle, a connection that nobody is waiting for is closed. It is 0 in a null pool.
+        self.most_idle: int = given.most_idle
+        #: Stands for the database in a scope. A router's pools share one, as do those of a Django alias.
+        self.family = object()
 
     def sizes(self) -> tuple[int, int]:
         return self.min_size, self.max_size
@@ -113,14 +127,14 @@ def sizes(min_size: object, max_size: object) -> tuple[int, int]:
     return low, high
 
 
-def queue_target(value: object) -> float:
+def _queue_target(value: object) -> float:
     target = seconds_or_never("queue_target", value)
     if not target:
         raise ValueError("queue_target must be more than 0 seconds, such as 0.1. None turns it off.")
     return target
 
 
-def label_limits(value: object) -> dict[str, int]:
+def _label_limits(value: object) -> dict[str, int]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
@@ -143,7 +157,7 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
-def reset_mode(value: object) -> bool | Literal["discard"]:
+def _reset_mode(value: object) -> bool | Literal["discard"]:
     if value == "discard":
         return "discard"
     if not isinstance(value, bool):
@@ -151,7 +165,7 @@ def reset_mode(value: object) -> bool | Literal["discard"]:
     return value
 
 
-def pooler_mode(value: Any, reset_session: object, reset: object) -> Pooler | None:
+def _pooler_mode(value: Any, reset_session: object, reset: object) -> Pooler | None:
     if value not in (None, "transaction", "session"):
         raise ValueError(
             f"pooler must be 'transaction', 'session' or None, not {_describe(value)}. "
@@ -233,11 +247,13 @@ def _is_uuid(value: object) -> bool:
     return isinstance(value, UUID)
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    import difflib
-
-    close = difflib.get_close_matches(name[:MAX_NAME_LENGTH].lower(), known, n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+def _connection_class(value: Any) -> type[psycopg.Connection[Any]]:
+    cls = get_origin(value) or value  # Connection[DictRow] stands for Connection
+    if isinstance(cls, type) and issubclass(cls, psycopg.AsyncConnection):
+        raise TypeError("connection_class is async, and syncpool is synchronous: use psycopg.Connection")
+    if not (isinstance(cls, type) and issubclass(cls, psycopg.Connection)):
+        raise TypeError("connection_class must be psycopg.Connection or a subclass of it")
+    return cls
 
 
 def _describe(value: object) -> str:

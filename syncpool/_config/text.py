@@ -1,18 +1,18 @@
-"""Reads a pool's options from text, such as environment variables, and finds the option that a name means."""
+"""Reads a pool's options from text, such as environment variables or an application's configuration."""
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import json
+import math
 import pkgutil
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from string import ascii_lowercase
 from typing import Any
 
-from .foreign import equivalent
+from .options import seconds_or_never
 
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 #: The arguments of connect() that libpq doesn't parse, and for which the text "False" would be true.
@@ -21,6 +21,20 @@ _TYPED_KWARGS = {"autocommit": "bool", "prepare_threshold": "int | None"}
 _COUNTS = "Mapping[str, int]"
 #: PostgreSQL's units of time, in milliseconds, and the other usual spellings of two of them.
 _UNITS = {"ms": 1, "s": 1000, "sec": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000, "d": 86_400_000}
+#: The options of SQLAlchemy's create_engine() that are about connecting or pooling, and ours for each.
+_EQUIVALENTS = {
+    "url": "conninfo",
+    "creator": "conninfo",
+    "connect_args": "kwargs",
+    "client_encoding": "kwargs",
+    "pool": "max_size",
+    "pool_size": "max_size",
+    "max_overflow": "max_size",
+    "pool_timeout": "timeout",
+    "pool_recycle": "max_lifetime",
+    "pool_pre_ping": "ping_after",
+    "pool_reset_on_return": "reset_session",
+}
 
 
 def option_types(cls: type) -> dict[str, str]:
@@ -32,6 +46,35 @@ def option_types(cls: type) -> dict[str, str]:
 def is_unset(value: object) -> bool:
     """Return whether `value` is blank text, which is how a deployment passes a variable that is unset."""
     return isinstance(value, str) and not value.strip()
+
+
+def read_options(source: Mapping[Any, Any], prefix: str, types: Mapping[str, str]) -> dict[str, Any]:
+    """Return the options in keys such as ``PREFIX_MAX_SIZE``, and ``PREFIX_SETTINGS__name`` for an entry.
+
+    `types` has the annotation of each option. Any other key with the prefix raises `ValueError`.
+    """
+    options: dict[str, Any] = {}
+    keys = [key for key in source if isinstance(key, str) and key.upper().startswith(f"{prefix.upper()}_")]
+    for key in sorted(keys):  # a whole dict sorts before its entries
+        name, is_entry, entry = key[len(prefix) + 1 :].partition("__")
+        option, value = name.lower(), source[key]
+        if option not in types or not key.startswith(f"{prefix}_{option.upper()}"):
+            raise ValueError(f"{key!r} starts with {prefix}_, and the rest is no option's name in capitals")
+        if is_unset(value):
+            continue
+        if not is_entry:
+            options[option] = parse_option(key, value, types[option])
+            continue
+        entries = options.get(option, {})
+        if not (types[option].startswith(("Settings", "Mapping")) and isinstance(entries, Mapping)):
+            raise ValueError(f"{key!r} names an entry of {prefix}_{name}, which is not a dict")
+        if option == "label_limits":  # labels are case-sensitive
+            options[option] = {**entries, entry: parse_option(key, value, "int")}
+        else:
+            options[option] = {**entries, entry.lower(): value}
+    if isinstance(kwargs := options.get("kwargs"), Mapping):
+        options["kwargs"] = parse_kwargs(f"{prefix}_KWARGS", kwargs)
+    return options
 
 
 def parse_option(key: str, value: object, annotation: str) -> object:
@@ -80,17 +123,21 @@ def parse_kwargs(key: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return parsed
 
 
+def parse_deadline(setting: str, value: object) -> float | None:
+    """Return the seconds in an application's setting, or None for no deadline. Errors call it `setting`."""
+    given = None if is_unset(value) else parse_option(setting, value, "float | None")
+    if given == 0 and not isinstance(given, bool):
+        raise ValueError(f"{setting} must be more than 0 seconds. For no deadline, set it to None")
+    try:
+        seconds = seconds_or_never(setting, given)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    return None if seconds == math.inf else seconds
+
+
 def equivalent_option(name: str) -> str | None:
-    """Return our option that does the job of another library's option, if there is one."""
-    ours = equivalent(name)
-    return ours.option if ours else None
-
-
-def closest_option(name: str, known: Iterable[str]) -> str | None:
-    """Return the option that an unknown name probably means: its equivalent, or one that is spelt like it."""
-    if name == "conninfo":
-        return name
-    return equivalent_option(name) or next(iter(difflib.get_close_matches(name, known, 1, 0.65)), None)
+    """Return our option that does the job of one of SQLAlchemy's, if there is one."""
+    return _EQUIVALENTS.get(name)
 
 
 def keys_at_fault(error: Exception, keys: Mapping[str, str]) -> str:

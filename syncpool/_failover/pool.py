@@ -37,14 +37,10 @@ class FailoverPool(ConnectionPool[Conn]):
         connection_class: type[Conn] = cast("Any", psycopg.Connection),  # noqa: B008
         **options: Any,
     ) -> None:
-        self._policy = PrimaryPolicy(
-            checked.seconds("check_interval", check_interval, zero=False),
-            checked.seconds("grace", grace),
-            standbys=options.pop(
-                "_standbys", None
-            ),  # a `Router` passes these, under a name that users don't see
+        self._policy: PrimaryPolicy = PrimaryPolicy(
+            checked.seconds("check_interval", check_interval, zero=False), checked.seconds("grace", grace)
         )
-        super().__init__(conninfo, connection_class=connection_class, _policy=self._policy, **options)
+        super().__init__(conninfo, connection_class=connection_class, **options)
 
     def reconnect(self, grace: float | None = None, *, force: bool = False) -> None:
         """Look for the primary again, and replace every connection.

@@ -50,10 +50,11 @@ class Standbys(Protocol):
     def after_failover(self) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class PrimaryPolicy:
     check_interval: float
     grace: float
+    #: A router sets this, before the pool's first use.
     standbys: Standbys | None = None
     #: The highest timeline that has been followed, for each cluster. A forked child inherits it.
     timelines: dict[int, int] = field(default_factory=dict)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import math
 import sys
@@ -15,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Generic, cast, get_args
 import psycopg
 
 from .._config import options as checked
-from .._config.arguments import unknown_option
 from .._config.options import Settings
 from .._connect import positions
 from .._failover.pool import FailoverPool
@@ -44,6 +42,10 @@ _POSITION_WAIT = 0.1
 _REPLAY_POLL = 0.005
 Conninfo = str | Callable[[], str]
 _numbers = itertools.count(1)
+
+
+class _ReplicaPool(ConnectionPool[Any]):
+    _policy = ReplicaPolicy()
 
 
 class Router(Generic[Conn]):
@@ -84,26 +86,24 @@ class Router(Generic[Conn]):
         **options: Any,
     ) -> None:
         max_lag = checked.seconds("max_lag", max_lag)
-        self._family = options.pop("_family", None) or object()
         _check_arguments(replicas, options)
         name = f"router-{next(_numbers)}" if name is None else checked.short_text("name", name)
         lazily = None if open is None or checked.flag("open", open) else False
-        options |= {"connection_class": connection_class, "open": lazily, "_family": self._family}
+        options |= {"connection_class": connection_class, "open": lazily}
         standbys = RouterStandbys()
         pool: FailoverPool[Conn] = FailoverPool(
-            primary, name=name, check_interval=check_interval, grace=grace, _standbys=standbys, **options
+            primary, name=name, check_interval=check_interval, grace=grace, **options
         )
-        if not handle_of(
-            pool
-        ).options.route.shares_sessions:  # in case one is promoted, and takes a stray write
+        pool._policy.standbys = standbys
+        # In case a replica is promoted, and takes a stray write.
+        if not handle_of(pool).options.route.shares_sessions:
             options["settings"] = {**handle_of(pool).options.settings, **READ_ONLY}
         self._position_withheld_until = float("-inf")
         self._write_lifetime = writes.lifetime(max_lag, checked.seconds("check_interval", check_interval))
         self._replicas: list[ConnectionPool[Any]] = []
         for number, conninfo in enumerate(replicas, 1):
             try:
-                own = {"name": f"{name:.180}-replica-{number}", "_policy": ReplicaPolicy()}
-                self._replicas.append(ConnectionPool(conninfo, **options, **own))  # type: ignore[arg-type]
+                self._replicas.append(_ReplicaPool(conninfo, name=f"{name:.180}-replica-{number}", **options))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"replica {number}: {error}") from None
         self._handle = RouterHandle(pool, self._replicas, check_interval, max_lag, standbys)
@@ -111,6 +111,7 @@ class Router(Generic[Conn]):
         self._defaults = handle_of(pool).defaults
         self._plain_read = Read(self._handle.monitor, max_lag=None, after=None, fallback=True)
         self._primary = pool
+        set_family(self, object())
         if open:
             try:
                 self.open(wait=True, timeout=pool.timeout)
@@ -174,7 +175,7 @@ class Router(Generic[Conn]):
         """
         is_plain = timeout is None and settings is None and label is None and leak_threshold is POOL_DEFAULT
         scope = current_scope()
-        own = scope and self._position_of(scope.unit.writes.get(self._family))
+        own = scope and self._position_of(scope.unit.writes.get(handle_of(self._primary).options.family))
         if is_plain and max_lag is None and after is None and fallback is True and self._defaults and not own:
             return CheckoutContext(self._plain_read, self._primary, self._defaults, sys._getframe(1))
         caller = calling_frame()
@@ -333,6 +334,12 @@ def pools_of(router: Router[Any]) -> list[ConnectionPool[Any]]:
     return [router.pool, *router._replicas]
 
 
+def set_family(made: ConnectionPool[Any] | Router[Any], family: object) -> None:
+    """Have `family` stand for a pool, or all of a router's, in a scope. Call it before the first connect."""
+    for pool in pools_of(made) if isinstance(made, Router) else [made]:
+        handle_of(pool).options.family = family
+
+
 def stop_checks(router: Router[Any]) -> None:
     """Stop measuring the replicas until the router is used again."""
     if monitor := router._handle.existing():
@@ -349,6 +356,3 @@ def _check_arguments(replicas: object, options: Mapping[str, Any]) -> None:
     kwargs = options.get("kwargs")
     if replicas and isinstance(kwargs, Mapping) and kwargs.keys() & {"host", "hostaddr", "port"}:
         raise ValueError("kwargs apply to every server, so put the host and port in each conninfo")
-    known = {*inspect.signature(Router).parameters, *inspect.signature(ConnectionPool).parameters}
-    for name in options.keys() - known:
-        raise unknown_option(name, known)

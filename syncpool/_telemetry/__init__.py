@@ -1,1 +1,1 @@
-"""What integrations share to report on pools and servers: the exporters' metrics, and the CLI's figures."""
+"""What the exporters share: the list of metrics, and the registry that gathers them."""

@@ -1,1 +1,1 @@
-"""What integrations share to configure a pool and borrow from it: options as text, and write tracking."""
+"""What Flask and Django do alike with a request."""

@@ -1,27 +1,12 @@
-"""A request's deadline: the application's setting, and the one that a view has in its place."""
+"""Finds the deadline that a view has of its own, and puts it in place of the application's."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
 from .. import deadline
-from .._config.options import seconds_or_never
-from .._config.text import is_unset, parse_option
 from .._runtime.deadlines import OWN_DEADLINE, Limit, current_limit
-
-
-def parse_deadline(setting: str, value: object) -> float | None:
-    """Return the seconds in an application's setting, or None for no deadline. Errors call it `setting`."""
-    given = None if is_unset(value) else parse_option(setting, value, "float | None")
-    if given == 0 and not isinstance(given, bool):
-        raise ValueError(f"{setting} must be more than 0 seconds. For no deadline, set it to None")
-    try:
-        seconds = seconds_or_never(setting, given)
-    except TypeError as error:
-        raise ValueError(str(error)) from None
-    return None if seconds == math.inf else seconds
 
 
 def deadline_of_view(view: object, method: str) -> deadline | None:

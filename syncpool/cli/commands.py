@@ -13,8 +13,9 @@ import click
 import psycopg
 
 from .. import __version__
-from .._telemetry.sizing import LARGEST_INPUT, MAX_COUNT, sizing_report
-from .._web.conninfo import may_hold_password
+from .._config.conninfo import check_value
+from .._config.options import MAX_COUNT
+from .._sizing.formulas import LARGEST_INPUT
 from ..errors import one_line
 from . import curve, doctor, knee, size
 from .link import conninfo_from
@@ -96,7 +97,7 @@ def size_command(
         raise Failure("give both --queries-per-second and --avg-query-ms, or --cores, or all three")
     if instances * workers > MAX_COUNT:
         raise Failure(f"--instances times --workers must be at most {MAX_COUNT}")
-    _print(sizing_report(rate, ms, headroom, instances * workers, cores, spindles), size.present, as_json)
+    _print(size.work_out(rate, ms, headroom, instances * workers, cores, spindles), size.present, as_json)
     return 0
 
 
@@ -193,7 +194,16 @@ def _without_conninfo(message: str, arguments: list[str]) -> str:
     """
     for argument in arguments:
         value = re.sub(r"^(--[\w-]+=|-f)", "", argument)
-        if may_hold_password(value):
+        if _may_hold_password(value):
             for form in (repr(value)[1:-1], value, str(Path(value))):
                 message = message.replace(form, "<conninfo>")
     return message
+
+
+def _may_hold_password(text: str) -> bool:
+    """Return whether `text` has a login, as in a URL, or a password's key in any spelling the pool knows."""
+    try:
+        check_value("application_name", text.encode(errors="replace").decode(), "text")  # takes any other
+    except ValueError:
+        return True
+    return bool(re.search(":.*@", text, re.S))

@@ -10,8 +10,9 @@ from typing import Any
 
 from rich.table import Table
 
-from .._telemetry.hosts import WITHHELD, find_hosted_proxy
-from .._telemetry.pgpool import PgpoolReport, inspect_pgpool
+from .._connect import path, pgpool, poolers
+from .._connect.hosting import Endpoint
+from .._connect.server import WITHHELD
 from .activity import idle_in_transaction, oldest_snapshot, timeouts
 from .capacity import connections, memory
 from .findings import Finding, Inspection
@@ -50,29 +51,46 @@ def connect_cost(inspection: Inspection) -> Finding:
 
 
 def pooler(inspection: Inspection) -> Finding:
-    if hosted := find_hosted_proxy(inspection.link.pgconn, inspection.link.execute):
+    link = inspection.link
+    if hosted := _find_hosted_proxy(link):
         if hosted.pooler is None:
             return Finding(
                 "ok", f"This is {hosted.name}, which needs no `pooler`.", None, {"detected": False}
             )
         remedy = f"Give the pool pooler={hosted.pooler!r}."
         return Finding("advice", f"{hosted.name} is in the path.", remedy, {"detected": True})
-    if found := inspect_pgpool(
-        inspection.link.pgconn, inspection.link.execute, Refused, is_pooled=inspection.pooled
-    ):
-        return _judge_pgpool(found)
+    if found := _find_pgpool(link):
+        return _judge_pgpool(found, inspection)
     data = {"detected": inspection.pooled}
     if not inspection.pooled:
         return Finding("ok", "No pooler was detected in the path.", None, data)
     return Finding("advice", "A pooler such as PgBouncer is in the path.", _ANNOUNCE, data)
 
 
-def _judge_pgpool(found: PgpoolReport) -> Finding:
-    data = {"detected": True, "pgpool": True}
-    if found.hazard:
-        return Finding("problem", f"The pool will refuse this Pgpool-II: {found.hazard}.", found.remedy, data)
+def _find_hosted_proxy(link: Link) -> Endpoint | None:
+    """Return the hosted service's proxy that the link goes through, if the pool would recognise it."""
+    hosted = poolers.known_endpoint(link.pgconn)
+    return hosted if hosted and (hosted.pooler or path.is_own_session(hosted, link.execute)) else None
+
+
+def _find_pgpool(link: Link) -> pgpool.Pgpool | None:
+    client = link.execute(f"select {path.CLIENT}".encode())
+    if path.is_direct(link.pgconn, [(client.get_value(0, n) or b"").decode() for n in range(client.nfields)]):
+        return None
+    try:
+        nodes = link.execute(pgpool.QUESTION)
+    except Refused:
+        return None
+    return pgpool.describe(nodes, link.execute)
+
+
+def _judge_pgpool(found: pgpool.Pgpool, inspection: Inspection) -> Finding:
+    link, data = inspection.link, {"detected": True, "pgpool": True}
+    is_first_hop = not inspection.pooled or pgpool.has_backend(link.pgconn.backend_pid, link.execute)
+    if hazard := found.hazard(link.pgconn, is_first_hop=is_first_hop):
+        return Finding("problem", f"The pool will refuse this Pgpool-II: {hazard}.", pgpool.CURE, data)
     summary = "Pgpool-II is in the path, and keeps each session on one server."
-    if found.is_first_hop:
+    if is_first_hop:
         return Finding("ok", summary, None, data)
     remedy = _ANNOUNCE
     if found.splits_pipelines:
@@ -115,7 +133,7 @@ def examine(conninfo: str, **options: Any) -> dict[str, Any]:
         (facts,) = link.rows(
             "select pg_is_in_recovery() standby, pg_has_role('pg_read_all_stats', 'usage') privileged"
         )
-        hosted = find_hosted_proxy(link.pgconn, link.execute)
+        hosted = _find_hosted_proxy(link)
         pooled = hosted.pooler is not None if hosted else link.is_pooled()
         inspection = Inspection(conninfo, link, pooled=pooled, **facts, **options)
         for check in CHECKS:

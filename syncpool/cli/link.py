@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import os
 import re
 import selectors
 import time
@@ -11,9 +13,11 @@ from typing import Any
 
 import psycopg
 from psycopg import pq
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq.abc import PGresult
 
-from .._web.conninfo import connect_timeout, validate_conninfo
+from .._config.conninfo import check_conninfo, check_parameters
+from .._connect.target import CONNECT_TIMEOUT
 from ..errors import one_line
 from .output import Failure
 
@@ -44,17 +48,26 @@ def conninfo_from(words: tuple[str, ...]) -> str:
     if len(words) > 1 and not all(re.fullmatch(r"\w+=\S+", word) for word in words):
         raise Failure("CONNINFO must be one argument: put it in quotes")
     try:
-        return validate_conninfo(" ".join(words))
+        conninfo = check_conninfo(" ".join(words))
+        check_parameters(conninfo, {})
     except ValueError as error:
         raise Failure(str(error)) from None
+    return conninfo
+
+
+def _connect_timeout(conninfo: str) -> int:
+    """Return the whole seconds to allow a connect: the conninfo's, the environment's, or the pool's own."""
+    given = conninfo_to_dict(conninfo).get("connect_timeout") or os.environ.get("PGCONNECT_TIMEOUT")
+    try:
+        # psycopg would take 0.5 for 0, which means no limit.
+        return math.ceil(float(given or CONNECT_TIMEOUT))
+    except (ValueError, OverflowError):
+        raise Failure("connect_timeout must be a number of seconds, such as 5") from None
 
 
 class Link:
     def __init__(self, conninfo: str) -> None:
-        try:
-            timeout = connect_timeout(conninfo)
-        except ValueError as error:
-            raise Failure(str(error)) from None
+        timeout = _connect_timeout(conninfo)
         started = time.perf_counter()
         try:
             self._conn = psycopg.connect(

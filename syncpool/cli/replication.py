@@ -9,8 +9,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from .._telemetry.hosts import WITHHELD
-from .._telemetry.lag import replay_gap
+from .._connect.server import WITHHELD
+from .._routing.lag import bytes_behind
 from .findings import GRANT, Finding, Inspection
 from .link import Refused, Row
 from .output import amount, counted, duration
@@ -118,3 +118,8 @@ def _watch(inspection: Inspection, query: str, is_well: Callable[[Row], bool]) -
         if is_last or all(map(is_well, rows)):
             return rows
         time.sleep(0.05)
+
+
+def replay_gap(replica: Row, target: int) -> int:
+    """Return the bytes of WAL from a row's ``replayed`` column to `target`. NULL means none is replayed."""
+    return bytes_behind(int(replica["replayed"] or 0), target)

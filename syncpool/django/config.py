@@ -11,9 +11,10 @@ from psycopg import IsolationLevel
 from psycopg.conninfo import make_conninfo
 
 from .. import ConnectionPool, FailoverPool, Router
+from .._config.conninfo import check_parameters, check_value
 from .._config.options import session_settings
 from .._config.text import is_unset, option_types, parse_option
-from .._web.conninfo import validate_arguments, validate_database_name
+from .._routing.router import set_family
 from . import replicas, requests
 
 _ADDRESS = "use NAME, USER, PASSWORD, HOST, PORT and OPTIONS, which the test runner and dbshell read too"
@@ -133,7 +134,7 @@ def check_max_age(wrapper: DatabaseWrapper) -> None:
 def check_name(wrapper: DatabaseWrapper) -> None:
     """Refuse a NAME that holds a password, before Django quotes it or names a test database after it."""
     try:
-        validate_database_name(wrapper.settings_dict["NAME"], "NAME")
+        check_value("dbname", str(wrapper.settings_dict["NAME"] or ""), "NAME")
     except ValueError as error:
         raise refusal(wrapper, str(error)) from None
 
@@ -146,14 +147,16 @@ def check_connection_params(wrapper: DatabaseWrapper, params: Mapping[str, Any])
         return name if name and wrapper.settings_dict.get(name) else f"OPTIONS[{keyword!r}]"
 
     try:
-        validate_arguments(params, setting)
+        check_parameters("", params, setting)
     except ValueError as error:
         raise refusal(wrapper, str(error)) from None
 
 
 def make_pool(wrapper: DatabaseWrapper) -> ConnectionPool[Any] | Router[Any]:
     """Return the alias's pool or router. It asks `wrapper`, which must never change, for each connect."""
-    return _make_pool(wrapper, wrapper.get_connection_params)
+    made = _make_pool(wrapper, wrapper.get_connection_params)
+    set_family(made, requests.family(wrapper.alias))
+    return made
 
 
 def _make_pool(
@@ -181,7 +184,6 @@ def _make_pool(
     options.pop("deadline", None)
     if wrapper.settings_dict.get("CONN_HEALTH_CHECKS"):
         options.setdefault("ping_after", 0)
-    options["_family"] = requests.family(wrapper.alias)
     options["settings"] = _session_settings(wrapper, options.get("settings"))
 
     def connect_arguments() -> dict[str, Any]:

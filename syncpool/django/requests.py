@@ -23,12 +23,13 @@ from django.http import HttpRequest
 from django.urls import ResolverMatch, get_urlconf
 
 from .. import deadline
+from .._config.text import parse_deadline
 from .._pool.scoping import relabel
 from .._runtime.deadlines import Limit, current_limit
 from .._runtime.scope import Scope, current_scope
 from .._session import holdings as state
 from .._session.lending import pool_of
-from .._web.deadlines import deadline_of_view, parse_deadline, replace_deadlines
+from .._web.deadlines import deadline_of_view, replace_deadlines
 from .._web.requests import Stream, as_label, give_cookie, own_write, take_cookie
 from . import callers, replicas, threads
 

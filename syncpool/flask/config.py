@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import ConnectionPool, FailoverPool, Router, deadline
-from .._config.text import closest_option, is_unset, keys_at_fault, option_types, parse_kwargs, parse_option
-from .._web.deadlines import parse_deadline
+from .._config.text import keys_at_fault, option_types, parse_deadline, read_options
 from ..pool import handle_of
 
 _OWN_FLAGS = {"failover": False, "replica_cookie": True, "replica_fallback": True}
@@ -32,7 +31,7 @@ class Database:
 
 def make_database(config: Mapping[str, Any], prefix: str) -> Database:
     """Return the pool that the keys with this prefix describe, with its replicas if it has any."""
-    options = _read(config, prefix)
+    options = read_options(config, prefix, option_types(ConnectionPool) | option_types(FailoverPool) | _OWN)
     options.pop("deadline", None)  # for `read_deadline`
     url = options.pop("url", None)
     if url is None:
@@ -68,30 +67,3 @@ def read_deadline(config: Mapping[str, Any], prefix: str) -> deadline | None:
     key = f"{prefix}_DEADLINE"
     seconds = parse_deadline(key, config.get(key))
     return None if seconds is None else deadline(seconds)
-
-
-def _read(config: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    known = option_types(ConnectionPool) | option_types(FailoverPool) | _OWN
-    options = {}
-    for key, value in config.items():
-        if not (isinstance(key, str) and key.upper().startswith(f"{prefix}_")):
-            continue
-        option = key[len(prefix) + 1 :].lower()
-        if option not in known or not key.isupper():
-            raise ValueError(f"app.config has an unknown key, {key!r}. {_advice(option, known, prefix)}")
-        if not is_unset(value):
-            options[option] = parse_option(key, value, known[option])
-    if isinstance(kwargs := options.get("kwargs"), Mapping):
-        options["kwargs"] = parse_kwargs(f"{prefix}_KWARGS", kwargs)
-    return options
-
-
-def _advice(option: str, known: Mapping[str, str], prefix: str) -> str:
-    """Return a sentence on what to write in place of an unknown key."""
-    if meant := closest_option(option, known):
-        return f"Did you mean {prefix}_{'URL' if meant == 'conninfo' else meant.upper()}?"
-    return (
-        f"The keys are {prefix}_URL, {prefix}_DEADLINE, {prefix}_FAILOVER, {prefix}_REPLICAS and the pool's "
-        "options in capitals. "
-        f"A second database needs a prefix that doesn't start with {prefix}_."
-    )

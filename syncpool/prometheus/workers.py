@@ -16,7 +16,8 @@ from pathlib import Path
 
 from prometheus_client import Metric, multiprocess, values
 
-from .._telemetry.processes import ProcessFiles
+from .._runtime import file_locks
+from .._runtime.fork import PerProcess
 from ..events import logger
 from .publisher import Publisher
 
@@ -54,11 +55,12 @@ class SharedPublisher(Publisher):
     def __init__(self, folder: Path) -> None:
         super().__init__(batch=MOST_QUEUED, background=("syncpool-prometheus", self._step))
         self._folder = folder
-        self._processes = ProcessFiles(folder, self._drop_gauges)
+        #: The file whose lock shows that this process is alive.
+        self._own_file: PerProcess[Path] = PerProcess()
         self._is_failing = False
-        self._processes.remove_dead()
+        self._remove_dead()
         atexit.register(self._at_exit)
-        self.pools.guard_forks(self._processes.remove_dead)  # the child may replace the only worker
+        self.pools.guard_forks(self._remove_dead)  # the child may replace the only worker
 
     def publish(self) -> None:
         """Write this process's figures to the folder, if it has used a pool."""
@@ -66,12 +68,15 @@ class SharedPublisher(Publisher):
         state = self.pools.state()
         if state.is_used:
             with state.client_lock:
-                self._processes.register()
+                if self._own_file.get() is None:
+                    path = self._folder / f"syncpool_{os.getpid()}.lock"
+                    file_locks.create_locked(path)
+                    self._own_file.setdefault(path)
             super().publish()
 
     def collect(self) -> Iterable[Metric]:
         """Return our metrics, merged over all processes."""
-        self._processes.remove_dead()
+        self._remove_dead()
         ours = {family.name for family in self.describe()}
         collector = multiprocess.MultiProcessCollector(None, str(self._folder))  # type: ignore[no-untyped-call]
         return [family for family in collector.collect() if family.name in ours]  # type: ignore[no-untyped-call]
@@ -80,7 +85,7 @@ class SharedPublisher(Publisher):
         """Publish, and return the seconds until the next time. Only the first failure of a run is logged."""
         try:
             self.publish()
-            self._processes.remove_dead()
+            self._remove_dead()
             self._is_failing = False
         except Exception:
             if not self._is_failing:
@@ -93,8 +98,17 @@ class SharedPublisher(Publisher):
         if self.pools.state().is_used:
             with suppress(Exception):  # the folder may be gone already
                 self.publish()
-                self._processes.remove_dead()
+                self._remove_dead()
                 self._drop_gauges(str(os.getpid()))
+
+    def _remove_dead(self) -> None:
+        """Drop the gauges and the file of each process that has ended."""
+        for path in self._folder.glob("syncpool_*.lock"):
+            pid = path.stem.removeprefix("syncpool_")
+            if pid != str(os.getpid()) and file_locks.is_abandoned(path):
+                with suppress(OSError):  # another process may be doing the same
+                    self._drop_gauges(pid)
+                    path.unlink()
 
     def _drop_gauges(self, pid: str) -> None:
         multiprocess.mark_process_dead(pid, str(self._folder))  # type: ignore[no-untyped-call]

@@ -85,6 +85,8 @@ def own_lender(
     options = split_options(url)[1]
     if not isinstance(fails_over := options.pop("failover", False), bool):
         raise ValueError("the URL's failover must be true or false")
+    if not fails_over and options.keys() & {"check_interval", "grace"}:
+        raise TypeError("the URL's check_interval and grace are options of FailoverPool: add failover=true")
     defaults: dict[str, Any] = {"min_size": 0, "max_size": MAX_COUNT, "name": usual._orig_logging_name}
     most_idle = 0
     if isinstance(usual, QueuePool):

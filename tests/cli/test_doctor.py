@@ -1,7 +1,7 @@
 import psycopg
 import pytest
 
-from syncpool._telemetry.lag import replay_gap
+from syncpool.cli.replication import replay_gap
 from testbed import PgBouncer, Relay
 
 from ..helpers import until

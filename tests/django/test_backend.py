@@ -300,14 +300,14 @@ def test_settings_that_cannot_work_are_refused_with_the_cause(server):
         "CONN_MAX_AGE is 60": database(server, CONN_MAX_AGE=60),
         "CONN_MAX_AGE is None": database(server, CONN_MAX_AGE=None),
         "must be a dict, True or False": database(server, "yes"),
-        "Did you mean 'max_size'": database(server, {"maxsize": 3}),
+        "argument 'maxsize'": database(server, {"maxsize": 3}),
         "max_size must be an int": database(server, {"max_size": "three"}),
         "must be True or False, not 'maybe'": database(server, {"failover": "maybe"}),
         "needs 'failover'": database(server, {"grace": 1}),
         "can't have 'conninfo'": database(server, {"conninfo": server.conninfo()}),
         "['settings'] must be a dict": database(server, {"settings": "x=1"}),
         "use TIME_ZONE": database(server, {"settings": {"TimeZone": "Asia/Tokyo"}}),
-        "Did you mean 'sslmode'": database(server, options={"ssl_mode": "require"}),
+        "kwargs has 'ssl_mode'": database(server, options={"ssl_mode": "require"}),
         "must be a psycopg.IsolationLevel": database(server, options={"isolation_level": "serializable"}),
     }
     program = """

@@ -339,7 +339,7 @@ def test_tls_and_the_password_file_see_the_name(pair, names, follow, tmp_path):
     [
         ("", {"check_interval": 0}, "check_interval must be more than 0"),
         ("", {"grace": -1}, "grace must be"),
-        ("", {"check_intervl": 1}, "Did you mean 'check_interval'"),
+        ("", {"check_intervl": 1}, "argument 'check_intervl'"),
         ("target_session_attrs=standby", {}, "uses only the primary"),
         ("host=a,b,c port=1,2", {}, "as long as one another"),
     ],
@@ -347,8 +347,3 @@ def test_tls_and_the_password_file_see_the_name(pair, names, follow, tmp_path):
 def test_bad_options_are_named(conninfo, options, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         FailoverPool(conninfo, **options)
-
-
-def test_plain_pool_points_to_the_one_that_has_the_option():
-    with pytest.raises(TypeError, match="option of FailoverPool"):
-        ConnectionPool(check_interval=1)

@@ -55,12 +55,18 @@ def configure(request, monkeypatch):
     ],
 )
 def test_text_is_read_as_the_options_type(configure, key, text, value):
-    assert getattr(configure(**{key: text})._handle.options, key.lower()) == value
+    options = configure(**{key: text})._handle.options
+    assert getattr(options.route if key == "POOLER" else options, key.lower()) == value
 
 
 @pytest.mark.parametrize("name", ["Shop", "2024"])
 def test_a_name_stays_text(configure, name):
     assert configure(NAME=name).name == name
+
+
+def test_an_entry_adds_to_its_dict(configure):
+    pool = configure(SETTINGS='{"app.a": "x"}', SETTINGS__lock_timeout="5s")
+    assert pool._handle.options.settings == {"app.a": "x", "lock_timeout": "5s"}
 
 
 def test_failover_is_one_key(configure):
@@ -75,11 +81,11 @@ def test_failover_is_one_key(configure):
         ("URL", "", "is not set"),
         ("URL", f'"{URL} ', "must start with"),
         ("URL", URL.replace("://", "+psycopg://"), "drop the"),
-        ("MAXSIZE", "5", "Did you mean SYNCPOOL_MAX_SIZE"),
-        ("max_size", "5", "Did you mean SYNCPOOL_MAX_SIZE"),
-        ("DSN", URL, "Did you mean SYNCPOOL_URL"),
-        ("CONNECTION_LIMIT", "5", "Did you mean SYNCPOOL_MAX_SIZE"),
-        ("REPORTS_URL", URL, "second database"),
+        ("MAXSIZE", "5", "no option's name"),
+        ("max_size", "5", "no option's name"),
+        ("DSN", URL, "no option's name"),
+        ("CONNECTION_LIMIT", "5", "no option's name"),
+        ("REPORTS_URL", URL, "no option's name"),
         ("MAX_SIZE", "1,000", "must be an int"),
         ("MAX_SIZE", "0", "must be from 1"),
         ("TIMEOUT", "5 weeks", "number of seconds"),
@@ -91,7 +97,7 @@ def test_failover_is_one_key(configure):
         ("DEADLINE", "true", "number of seconds"),
         ("DEADLINE", "0", "more than 0.*None"),
         ("DEADLINE", "-2s", "finite"),
-        ("DEADLIN", "2", "Did you mean SYNCPOOL_DEADLINE"),
+        ("DEADLIN", "2", "no option's name"),
         ("GRACE", "1", "SYNCPOOL_FAILOVER"),
         ("POOLER", "pgbouncer", "transaction"),
         ("SETTINGS", "statement_timeout=5s", "JSON"),
@@ -107,5 +113,5 @@ def test_a_mistake_names_its_key_and_no_password(configure, key, text, advice):
 
 
 def test_a_foreign_parameter_is_blamed_on_the_url(configure):
-    with pytest.raises(ValueError, match=r"^bad SYNCPOOL_URL: .*'connection_limit'.*'max_size'"):
+    with pytest.raises(ValueError, match=r"^bad SYNCPOOL_URL: .*'connection_limit'"):
         configure(URL=f"{URL}?connection_limit=1", MAX_SIZE="5")

@@ -231,6 +231,7 @@ def test_a_variable_that_is_overridden_does_no_harm(make_pool, server, monkeypat
             r"dbname has a password in it.*put \? bef",
         ),
         ({"conninfo": "postgresql://app@h/db&sslmode=require"}, "dbname has other parameters in it"),
+        ({"conninfo": "postgresql://app@h/db&pgbouncer=true"}, "dbname has other parameters in it"),
         ({"conninfo": f"postgresql://u:{SECRET}@@h/db"}, "stray '@'"),
         ({"conninfo": f"Host=h;Password={SECRET}"}, "semicolons"),
         ({"conninfo": f"jdbc:{URL}"}, "drop the 'jdbc:'"),
@@ -256,25 +257,22 @@ def test_the_refusal_names_the_mistake(arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("conninfo", "advice"),
+    ("conninfo", "name"),
     [
-        (
-            f"{URL}?pgbouncer=true&connection_limit=1&schema=x",
-            "'pgbouncer'.*pooler='transaction'.*'connection_limit'.*'max_size'.*'schema'.*'search_path'",
-        ),
-        (f"{URL}?pool_max_conns=10", "'pool_max_conns'.*'max_size'"),
-        (f"{URL}?statement_timeout=5000", "'statement_timeout'.*settings={'statement_timeout'"),
-        (f"{URL}?ssl=true&currentSchema=x", "remove it. 'currentSchema'.*'search_path'"),
-        (f"{URL}?max_size=3", "'max_size'.*option of the pool"),
-        (f"{URL}?autocommit=true", "'autocommit'.*kwargs="),
-        (f"{URL}?flavour=mint", "'flavour'"),
-        (f"postgresql://h/db?user=app@server&schema=x&password={SECRET}", "'schema'"),
-        (f"password='{SECRET}' lock_timeout=5", "'lock_timeout'.*settings="),
-        ("database=shop", "Did you mean 'dbname'"),
+        (f"{URL}?pgbouncer=true&connection_limit=1&schema=x", "pgbouncer"),
+        (f"{URL}?pool_max_conns=10", "pool_max_conns"),
+        (f"{URL}?ssl=true&currentSchema=x", "currentSchema"),
+        (f"{URL}?max_size=3", "max_size"),
+        (f"{URL}?autocommit=true", "autocommit"),
+        (f"postgresql://h/db?user=app@server&schema=x&password={SECRET}", "schema"),
+        (f"password='{SECRET}' lock_timeout=5", "lock_timeout"),
+        ("database=shop", "database"),
     ],
 )
-def test_another_librarys_parameter_is_named_with_its_equivalent(conninfo, advice):
-    with pytest.raises(ValueError, match=advice) as caught:
+def test_unknown_parameter_is_named(conninfo, name):
+    with pytest.raises(
+        ValueError, match=f"^conninfo has '{name}', which is no connection parameter"
+    ) as caught:
         syncpool.ConnectionPool(conninfo)
     assert not any(text in str(caught.value) for text in (SECRET, "percent-encode", "connect_timeout"))
 

@@ -332,7 +332,7 @@ def test_router_is_lazy_and_can_be_dropped_or_closed(cluster):
         ({"replicas": ["host=a", "postgresql+psycopg://b"]}, "replica 2: conninfo is an SQLAlchemy URL"),
         ({"replicas": ["host=a"], "kwargs": {"host": "b"}}, "kwargs apply to every server"),
         ({"max_lag": "2s"}, "max_lag must be a number"),
-        ({"maxlag": 1}, "Did you mean 'max_lag'"),
+        ({"maxlag": 1}, "argument 'maxlag'"),
     ],
 )
 def test_bad_arguments_are_named(options, complaint):
