@@ -121,19 +121,24 @@ def _by_arguments(
     dialect: Dialect, given_args: tuple[Any, ...], given_kwargs: Mapping[str, Any], fails_over: bool
 ) -> LoginArguments:
     record, args, kwargs = _blank_record(), list(given_args), dict(given_kwargs)
-    if (conn := run_do_connect(dialect, record, args, kwargs)) is None:
-        conninfo = kwargs.pop("conninfo", args[0] if args else "")
-        return LoginArguments(conninfo_to_dict(conninfo) | parse_kwargs("URL", kwargs), record)
-    if fails_over:
+    conn = run_do_connect(dialect, record, args, kwargs)
+    if conn is None and dialect.loaded_dbapi is psycopg:  # and not a `module` with its own connect()
+        try:
+            parameters = conninfo_to_dict(kwargs.pop("conninfo", args[0] if args else ""))
+        except psycopg.ProgrammingError:  # its message may quote the password
+            raise ConnectionRejected("the conninfo of connect_args or of do_connect is malformed") from None
+        return LoginArguments(parameters | parse_kwargs("URL", kwargs), record)
+    if conn is not None and fails_over:
         conn.close()
-    made = [conn]
+    answers = [(conn, args, kwargs)]
 
     def connect(record: Any) -> Any:
         try:
-            return made.pop()
+            conn, args, kwargs = answers.pop()
         except IndexError:  # connects that wait for a slow listener all get one answer
             args, kwargs = list(given_args), dict(given_kwargs)
-            return run_do_connect(dialect, record, args, kwargs) or dialect.connect(*args, **kwargs)
+            conn = run_do_connect(dialect, record, args, kwargs)
+        return conn or dialect.connect(*args, **kwargs)
 
     return _by_creator(connect, fails_over, record)
 
@@ -141,7 +146,7 @@ def _by_arguments(
 def _by_creator(creator: Callable[[Any], Any], fails_over: bool, record: Any = None) -> LoginArguments:
     if fails_over:
         raise ConnectionRejected(
-            "with failover=true the pool chooses the server, so neither a creator nor a do_connect listener "
+            "with failover=true the pool chooses the server, so no creator, module or do_connect listener "
             "can make the connection. Let a do_connect listener change the arguments instead."
         )
     record = record or _blank_record()

@@ -7,7 +7,6 @@ import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import psycopg
 from sqlalchemy import QueuePool, exc
 
 from .. import ConnectionPool, PoolTimeout
@@ -54,6 +53,7 @@ class Pool(QueuePool):
         return self.lender.pool
 
     def recreate(self) -> Pool:
+        self.lender.close_idle()  # for dispose(close=False). In a forked child, the parent's are out of reach
         return Pool(self, self.lender)
 
     def dispose(self) -> None:
@@ -112,7 +112,7 @@ class Pool(QueuePool):
             raise QueueTimeout(None, None, error).with_traceback(sys.exc_info()[2]) from error
 
     def _do_return_conn(self, record: Any) -> None:
-        record.transaction = None
+        transaction, record.transaction = record.transaction and record.transaction(), None
         if checkout_of(record.loan) is None:
             self.discard(record)
         elif record.dbapi_connection is None:
@@ -122,7 +122,7 @@ class Pool(QueuePool):
         elif record._soft_invalidate_time > record.starttime:
             record.close()
             self.discard(record)
-        elif not sessions.keep(self.lender, record):
+        elif not sessions.keep(self.lender, record, transaction):
             self.give_back(record)
 
     def give_back(self, record: Record) -> None:
@@ -148,7 +148,7 @@ class Pool(QueuePool):
     def _invalidate(self, connection: Any, exception: Any = None, _checkin: bool = True) -> None:
         """Replace every connection, as a hook has asked. After a mere loss, the pool checks the rest."""
         conn, record = connection.dbapi_connection, connection._connection_record
-        is_lost = isinstance(exception, psycopg.Error) and conn is not None and conn.closed
+        is_lost = self._dialect.is_disconnect(exception, conn, None)  # type: ignore[union-attr]
         if not is_lost and (record is None or self._invalidate_time < record.starttime):
             self._invalidate_time = time.time()
             (pool_of(conn) or self.lender.pool).drain()

@@ -47,9 +47,12 @@ class Record(_ConnectionRecord):
     def begin(self, conn: Connection) -> None:
         """Take a new loan of the record's connection."""
         self.dbapi_connection = self.loan = conn  # type: ignore[assignment]
-        if self._attributes is None:
+        # Inside rolled_back(), a loan starts in a transaction, and is no pattern for those outside.
+        if (is_in_test := lending.is_in_transaction(conn)) or self._attributes is None:
             with following.apart_from_scope(conn):
                 self._set_up(conn)
+            if is_in_test:
+                self._attributes = None
         else:
             lending.set_attributes(conn, self._attributes)
             if self._settings:
@@ -83,10 +86,12 @@ class Record(_ConnectionRecord):
     def checkin(self, _fairy_was_created: bool = True) -> None:
         if self.fairy_ref is not None and self.fairy_ref() is None:
             leaks.report_collected(lending.checkout_of(self.loan), "its SQLAlchemy Session or Connection")
+        loan = self.loan
         try:
             super().checkin(_fairy_was_created)
-        except BaseException:  # a listener has raised, and SQLAlchemy would leave the slot taken
-            self._owner.discard(self)
+        except BaseException:  # if a listener has raised, SQLAlchemy would leave the slot taken
+            if self.loan is loan:  # or else it has been returned, and the record may be another thread's
+                self._owner.discard(self)
             raise
 
     def connection_closed(self) -> None:

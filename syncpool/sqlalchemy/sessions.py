@@ -70,12 +70,13 @@ def resume(lender: Lender) -> Record | None:
     return None if session is None else _kept.get(session, {}).pop(lender, None)
 
 
-def keep(lender: Lender, record: Record) -> bool:
+def keep(lender: Lender, record: Record, transaction: SessionTransaction | None) -> bool:
     """Keep a connection whose session has only ended a transaction. Return False if it is to be returned."""
     conn = record.loan
-    if not state.is_lasting(conn) or is_in_transaction(conn):
+    if transaction is None or not state.is_lasting(conn) or is_in_transaction(conn):
         return False
-    if (session := _calling_session("commit", "rollback")) is None:
+    # A listener or the garbage collector may be returning it in the middle of another session's commit.
+    if (session := transaction.session) is not _calling_session("commit", "rollback"):
         return False
     try:
         if not (state.traces_of(conn).session_names or state.held(conn)):

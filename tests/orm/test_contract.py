@@ -402,3 +402,67 @@ def test_a_connection_is_not_reset_while_it_can_still_be_used(make_engine, serve
             session.commit()
         seen.append(conn.scalar(last))
     assert seen == [1, 2, 3]
+
+
+def test_a_session_does_not_keep_a_connection_that_another_gives_up_during_its_commit(make_engine, role):
+    engine = make_engine()
+    others = [Session(engine)]
+    others[0].execute(text(f"set role {role}"))
+    others[0].connection().commit()
+
+    def collect(session):  # the collector can run anywhere
+        others.clear()
+        gc.collect()
+
+    with Session(engine) as session:
+        event.listen(session, "before_commit", collect)
+        session.commit()
+        assert (engine.pool.checkedout(), session.scalar(text("select current_user"))) == (0, "postgres")
+
+
+def test_a_disconnect_that_is_declared_at_a_sessions_commit_replaces_every_connection(make_engine):
+    engine = make_engine()
+    event.listen(engine, "handle_error", lambda context: setattr(context, "is_disconnect", True))
+    with Session(engine) as session:
+        session.execute(text("insert into t values (1, 5), (2, 5)"))
+        other = scalar(engine, PID)
+        with pytest.raises(sa.exc.IntegrityError):
+            session.commit()
+    assert scalar(engine, PID) != other
+
+
+def test_an_interrupt_after_the_return_spares_the_next_borrower(make_engine):
+    engine, taken = make_engine(max_size=1), []
+    raw, give_back = engine.raw_connection(), engine.pool.give_back
+
+    def interrupted(record):
+        give_back(record)
+        taken.append(in_thread(engine.connect)())
+        raise KeyboardInterrupt
+
+    engine.pool.give_back = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        raw.close()
+    del engine.pool.give_back
+    with taken[0] as conn:
+        assert conn.scalar(text("select 1")) == 1
+
+
+def test_dispose_without_close_leads_to_new_connections(make_engine):
+    engine = make_engine()
+    pid = scalar(engine, PID)
+    engine.dispose(close=False)
+    assert scalar(engine, PID) != pid
+
+
+def test_a_two_phase_session_commits_on_both_engines_and_keeps_their_connections(make_engine, server):
+    engines = make_engine(), make_engine()
+    for tens, end in enumerate([Session.commit, Session.rollback, Session.commit]):
+        with Session(twophase=True) as session:
+            for ones, engine in enumerate(engines):
+                session.execute(text(f"insert into t values ({tens}{ones})"), bind_arguments={"bind": engine})
+            session.prepare()
+            assert len(server.sql("table pg_prepared_xacts")) == 2
+            end(session)
+    assert (ids(server), server.sql("table pg_prepared_xacts")) == ([0, 1, 20, 21], [])
+    assert [engine.pool.syncpool.metrics().connects for engine in engines] == [1, 1]

@@ -273,3 +273,18 @@ def test_return_of_an_open_transaction_logs_nothing(pool, caplog):
     raw.cursor().execute("select 1")
     raw.close()
     assert (pool.metrics().in_use, caplog.messages) == (0, [])
+
+
+def test_what_is_set_up_inside_rolled_back_is_not_relied_on_after_it(server):
+    app = Flask("shop")
+    app.config.update(SYNCPOOL_URL=server.conninfo(), SYNCPOOL_MAX_SIZE=1)
+    app.config["SYNCPOOL_KWARGS"] = {"autocommit": True}
+    db = syncpool.flask.SyncPool(app)
+    with db.pool:
+        engine = create_engine(db.pool)
+        with db.rolled_back(), engine.begin() as conn:
+            conn.execute(INSERT)
+        with engine.connect() as conn:
+            conn.execute(INSERT)
+            conn.rollback()
+    assert ids(server) == []

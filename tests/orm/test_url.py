@@ -1,6 +1,7 @@
 """An engine that is made from a URL alone."""
 
 import gc
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -201,3 +202,44 @@ def test_behind_a_transaction_pooler_settings_hold_and_a_sessions_set_is_refused
         with pytest.raises(sa.exc.ProgrammingError, match="SET LOCAL"):
             other.connect()
         engine.dispose()
+
+
+def test_a_module_that_wraps_psycopg_makes_the_connections(by_url, make_pool):
+    def connect(*args, **kwargs):
+        return psycopg.connect(*args, **kwargs, application_name="wrapped")
+
+    module = SimpleNamespace(**vars(psycopg) | {"connect": connect})
+    assert scalar(by_url(module=module), "show application_name") == "wrapped"
+    with pytest.raises(TypeError, match="would ignore"):
+        create_engine(make_pool(), module=module)
+
+
+def test_a_listeners_malformed_conninfo_is_rejected_and_not_quoted(by_url):
+    engine = by_url(pool_timeout=1)
+    event.listen(engine, "do_connect", lambda dialect, record, args, kwargs: args.append("sesame"))
+    with pytest.raises(sa.exc.OperationalError) as caught:
+        engine.connect()
+    assert isinstance(caught.value.orig, syncpool.ConnectionRejected) and "sesame" not in str(caught.value)
+
+
+@pytest.mark.parametrize("close", [None, False, True])
+def test_a_forked_child_has_connections_of_its_own_with_or_without_dispose(server, close):
+    program = f"""
+        import os, sys, warnings, sqlalchemy
+
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        engine = sqlalchemy.create_engine(sys.argv[1])
+
+        def print_pid():
+            with engine.connect() as conn:
+                print(conn.scalar(sqlalchemy.text("select pg_backend_pid()")), flush=True)
+
+        print_pid()
+        if os.fork():
+            os.wait()
+        elif {close} is not None:
+            engine.dispose(close={close})
+        print_pid()
+    """
+    before, child, after = run_python(program, url_of(server).render_as_string(False)).split()
+    assert before == after != child
