@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import psycopg
 from psycopg.adapt import PyFormat
 from psycopg.pq import Format
 from psycopg.types.hstore import register_hstore
@@ -15,7 +14,7 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from .._psycopg.lending import checkout_of, live_session
 from . import sessions, shared
-from .lender import Connection, Lender, own_lender, split_options
+from .lender import Connection, Lender, is_on_psycopg, own_lender, split_options
 from .pool import Pool
 from .record import Record
 
@@ -64,7 +63,7 @@ class Dialect(PGDialect_psycopg):
         if not (marked or shared.KEY in engine.url.query):
             return own_lender(engine.url, usual, self, arguments)
         is_plain = arguments is not None and arguments[1] == self.create_connect_args(engine.url)[1]
-        is_plain &= self.loaded_dbapi is psycopg
+        is_plain &= is_on_psycopg(self)
         if isinstance(usual, QueuePool):
             is_plain &= (usual.size(), usual._max_overflow, usual.timeout()) == (5, 10, 30)
         return shared.shared_lender(

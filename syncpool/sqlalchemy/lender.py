@@ -109,6 +109,11 @@ def own_lender(
     return Lender(pool)
 
 
+def is_on_psycopg(dialect: Any) -> bool:
+    """Return False if the engine was given another ``module``, which has to make the connections."""
+    return dialect.loaded_dbapi is psycopg
+
+
 def run_do_connect(dialect: Dialect, record: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Let the ``do_connect`` listeners change the arguments. Return the connection, if one has made it."""
     for listener in dialect.dispatch.do_connect:
@@ -122,7 +127,7 @@ def _by_arguments(
 ) -> LoginArguments:
     record, args, kwargs = _blank_record(), list(given_args), dict(given_kwargs)
     conn = run_do_connect(dialect, record, args, kwargs)
-    if conn is None and dialect.loaded_dbapi is psycopg:  # and not a `module` with its own connect()
+    if conn is None and is_on_psycopg(dialect):
         try:
             parameters = conninfo_to_dict(kwargs.pop("conninfo", args[0] if args else ""))
         except psycopg.ProgrammingError:  # its message may quote the password

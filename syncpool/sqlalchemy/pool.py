@@ -7,6 +7,7 @@ import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import psycopg
 from sqlalchemy import QueuePool, exc
 
 from .. import ConnectionPool, PoolTimeout
@@ -148,7 +149,7 @@ class Pool(QueuePool):
     def _invalidate(self, connection: Any, exception: Any = None, _checkin: bool = True) -> None:
         """Replace every connection, as a hook has asked. After a mere loss, the pool checks the rest."""
         conn, record = connection.dbapi_connection, connection._connection_record
-        is_lost = self._dialect.is_disconnect(exception, conn, None)  # type: ignore[union-attr]
+        is_lost = isinstance(exception, psycopg.Error) and conn is not None and conn.closed
         if not is_lost and (record is None or self._invalidate_time < record.starttime):
             self._invalidate_time = time.time()
             (pool_of(conn) or self.lender.pool).drain()

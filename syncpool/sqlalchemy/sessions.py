@@ -44,7 +44,8 @@ def end_with_reset(proxy: Any, *, commit: bool) -> bool:
         return False
     session, listeners = transaction.session, proxy._pool.dispatch
     if commit:  # the transaction is still active if the application commits the session's Connection itself
-        goes_on = transaction.is_active or bool(session.dispatch.after_commit)
+        hooks = session.dispatch.after_commit or proxy._pool._dialect.dispatch.handle_error
+        goes_on = transaction.is_active or bool(hooks)
     else:  # it lets go of its transaction just before it returns the connection
         goes_on = session.get_transaction() is transaction
     if goes_on or listeners.reset or listeners.checkin or state.is_lasting(record.loan):

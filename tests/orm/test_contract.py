@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import random
+import time
 from contextlib import suppress
 
 import psycopg
@@ -330,6 +332,8 @@ def test_close_is_announced_when_the_pool_closes_a_connection(make_engine):
 
 def test_no_thread_queries_before_the_first_connect_has_set_the_dialect_up(make_engine):
     engine = make_engine(max_size=8)
+    # The pause gives the other threads time to overtake the set-up.
+    engine.dialect.initialize = lambda conn, real=engine.dialect.initialize: (time.sleep(0.2), real(conn))
 
     def version():
         with engine.connect():
@@ -466,3 +470,53 @@ def test_a_two_phase_session_commits_on_both_engines_and_keeps_their_connections
             end(session)
     assert (ids(server), server.sql("table pg_prepared_xacts")) == ([0, 1, 20, 21], [])
     assert [engine.pool.syncpool.metrics().connects for engine in engines] == [1, 1]
+
+
+def test_threads_that_end_their_loans_in_every_way_keep_their_tenants_and_the_counts(make_engine, caplog):
+    engine, opened, closed = make_engine(max_size=3, timeout=PATIENCE), [], []
+    pool, show = (
+        engine.pool.syncpool,
+        text("select current_setting('app.tenant'), current_setting('work_mem')"),
+    )
+    event.listen(engine, "close", lambda conn, record: closed.append(record))
+
+    @event.listens_for(engine, "connect")
+    def connect(conn, record):
+        conn.execute("set work_mem = '7MB'")
+        record.info["pid"] = conn.info.backend_pid
+        opened.append(record)
+
+    def keep(session):
+        session.execute(text("set lock_timeout = 1234"))
+        session.commit()
+        assert session.scalar(text("show lock_timeout")) == "1234ms"
+
+    def soft(session):
+        session.connection().connection.invalidate(soft=True)
+
+    ends = [*[Session.commit, Session.rollback, keep] * 4, Session.invalidate, soft, lambda _: pool.drain()]
+
+    def work(tenant):
+        for end in random.Random(tenant).choices(ends, k=60):
+            with pool.use_settings({"app.tenant": tenant}), Session(engine) as session:
+                assert session.execute(show).one() == (str(tenant), "7MB")
+                assert session.scalar(PID) == session.connection().info["pid"]
+                end(session)
+
+    # A return wakes a waiter, and this lets that run before the returning thread's next line.
+    pool.add_listener(lambda event: time.sleep(0.001) if event.kind is syncpool.EventKind.RETURN else None)
+    for result in [in_thread(work, tenant) for tenant in range(6)]:
+        result()
+    assert (engine.pool.checkedout(), pool.metrics().in_use, caplog.messages) == (0, 0, [])
+    engine.dispose()
+    assert sorted(map(id, closed)) == sorted(map(id, opened))
+
+
+def test_a_hook_can_use_the_connection_of_a_commit_that_has_failed(make_engine):
+    engine, seen = make_engine(), []
+    event.listen(engine, "handle_error", lambda each: seen.append(each.connection.connection.closed))
+    with Session(engine) as session:
+        session.execute(text("insert into t values (1, 5), (2, 5)"))
+        with pytest.raises(sa.exc.IntegrityError):
+            session.commit()
+    assert seen == [False]

@@ -288,3 +288,18 @@ def test_what_is_set_up_inside_rolled_back_is_not_relied_on_after_it(server):
             conn.execute(INSERT)
             conn.rollback()
     assert ids(server) == []
+
+
+def test_a_connect_listeners_settings_and_a_tenant_hold_inside_rolled_back(server):
+    app = Flask("shop")
+    app.config.update(SYNCPOOL_URL=server.conninfo(), SYNCPOOL_MAX_SIZE=1)
+    db = syncpool.flask.SyncPool(app)
+    show = "select current_setting('work_mem') || current_setting('app.tenant')"
+    with db.pool:
+        engine = create_engine(db.pool)
+        sa.event.listen(
+            engine, "connect", lambda conn, _: conn.execute("set work_mem = '7MB'; set app.tenant = 0")
+        )
+        assert scalar(engine, show) == "7MB0"
+        with db.rolled_back(), db.pool.use_settings({"app.tenant": 7}):
+            assert [scalar(engine, show) for _ in range(2)] == ["7MB7"] * 2
