@@ -3,6 +3,7 @@
 #   make quick [ARGS=...]    make test [ARGS=...]    make test-slow [ARGS=...]    make lint    make docs
 #   make demo [URL=postgresql://...]    make bench [ARGS=...]    make drills [ARGS=...]    make soak [ARGS=...]
 #   make django-suite [ARGS=5.2]    make test-windows [ARGS=...]    make test-c [ARGS=...]    make evidence
+#   make sqlalchemy-suite [ARGS=2.1]
 #
 #   PYTHON    the interpreter that a new virtual environment is made from
 #   VENV      where that environment goes
@@ -29,7 +30,7 @@ binary = $(if $(findstring free-threading,$(shell $(python) -VV)),,[binary])
 # Tests mostly wait, so more of them run at once than a small machine has cores.
 pytest = $(python) -m pytest -n $(or $(JOBS),$(1)) --dist worksteal
 
-.PHONY: demo quick test test-slow test-windows test-c bench drills soak evidence django-suite lint docs
+.PHONY: demo quick test test-slow test-windows test-c bench drills soak evidence django-suite sqlalchemy-suite lint docs
 .NOTPARALLEL:
 
 demo: $(installed).demo
@@ -66,6 +67,9 @@ evidence: $(installed).dev
 
 django-suite: $(installed).dev
 	$(python) -m testbed.django_suite $(ARGS)
+
+sqlalchemy-suite: $(installed).dev
+	$(python) -m testbed.sqlalchemy_suite $(ARGS)
 
 lint: $(installed).dev
 	$(python) -m ruff check .
