@@ -14,7 +14,7 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from .._session.connection import checkout_of, loan_of
 from . import sessions, shared
-from .lender import Connection, Lender, own_lender, split_options
+from .lender import Connection, Lender, is_on_psycopg, own_lender, split_options
 from .pool import Pool
 from .record import Record
 
@@ -63,6 +63,7 @@ class Dialect(PGDialect_psycopg):
         if not (marked or shared.KEY in engine.url.query):
             return own_lender(engine.url, usual, self, arguments)
         is_plain = arguments is not None and arguments[1] == self.create_connect_args(engine.url)[1]
+        is_plain &= is_on_psycopg(self)
         if isinstance(usual, QueuePool):
             is_plain &= (usual.size(), usual._max_overflow, usual.timeout()) == (5, 10, 30)
         return shared.shared_lender(

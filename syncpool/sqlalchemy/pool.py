@@ -53,6 +53,7 @@ class Pool(QueuePool):
         return self.lender.pool
 
     def recreate(self) -> Pool:
+        self.lender.close_idle()  # for dispose(close=False). In a forked child, the parent's are out of reach
         return Pool(self, self.lender)
 
     def dispose(self) -> None:
@@ -111,7 +112,7 @@ class Pool(QueuePool):
             raise QueueTimeout(None, None, error).with_traceback(sys.exc_info()[2]) from error
 
     def _do_return_conn(self, record: Any) -> None:
-        record.transaction = None
+        transaction, record.transaction = record.transaction and record.transaction(), None
         if checkout_of(record.loan) is None:
             self.discard(record)
         elif record.dbapi_connection is None:
@@ -121,7 +122,7 @@ class Pool(QueuePool):
         elif record._soft_invalidate_time > record.starttime:
             record.close()
             self.discard(record)
-        elif not sessions.keep(self.lender, record):
+        elif not sessions.keep(self.lender, record, transaction):
             self.give_back(record)
 
     def give_back(self, record: Record) -> None:

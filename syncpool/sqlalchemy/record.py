@@ -49,10 +49,14 @@ class Record(_ConnectionRecord):
         """Take a new loan of the record's connection."""
         self.dbapi_connection = self.loan = conn  # type: ignore[assignment]
         loan = checkout_of(conn).loan
-        if self._attributes is None:
-            loan.is_apart = True
-            self._set_up(conn)
-            loan.is_apart = False
+        if loan.is_sandbox or self._attributes is None:
+            try:
+                loan.is_apart = True
+                self._set_up(conn)
+            finally:
+                loan.is_apart = False
+            if loan.is_sandbox:  # it starts in a transaction, and is no pattern for loans outside rolled_back()
+                self._attributes = None
         else:
             template.apply(conn, self._attributes)
             loan.defaults = self._settings
@@ -85,10 +89,12 @@ class Record(_ConnectionRecord):
     def checkin(self, _fairy_was_created: bool = True) -> None:
         if self.fairy_ref is not None and self.fairy_ref() is None:
             leaks.report_collected(checkout_of(self.loan), "its SQLAlchemy Session or Connection")
+        loan = self.loan
         try:
             super().checkin(_fairy_was_created)
-        except BaseException:  # a listener has raised, and SQLAlchemy would leave the slot taken
-            self._owner.discard(self)
+        except BaseException:  # if a listener has raised, SQLAlchemy would leave the slot taken
+            if self.loan is loan:  # or else it has been returned, and the record may be another thread's
+                self._owner.discard(self)
             raise
 
     def connection_closed(self) -> None:

@@ -44,7 +44,8 @@ def end_with_reset(proxy: Any, *, commit: bool) -> bool:
         return False
     session, listeners = transaction.session, proxy._pool.dispatch
     if commit:  # the transaction is still active if the application commits the session's Connection itself
-        goes_on = transaction.is_active or bool(session.dispatch.after_commit)
+        hooks = session.dispatch.after_commit or proxy._pool._dialect.dispatch.handle_error
+        goes_on = transaction.is_active or bool(hooks)
     else:  # it lets go of its transaction just before it returns the connection
         goes_on = session.get_transaction() is transaction
     if goes_on or listeners.reset or listeners.checkin or state.is_lasting(record.loan):
@@ -70,12 +71,13 @@ def resume(lender: Lender) -> Record | None:
     return None if session is None else _kept.get(session, {}).pop(lender, None)
 
 
-def keep(lender: Lender, record: Record) -> bool:
+def keep(lender: Lender, record: Record, transaction: SessionTransaction | None) -> bool:
     """Keep a connection whose session has only ended a transaction. Return False if it is to be returned."""
     conn = record.loan
-    if not state.is_lasting(conn) or state.is_in_transaction(conn):
+    if transaction is None or not state.is_lasting(conn) or state.is_in_transaction(conn):
         return False
-    if (session := _calling_session("commit", "rollback")) is None:
+    # A listener or the garbage collector may be returning it in the middle of another session's commit.
+    if (session := transaction.session) is not _calling_session("commit", "rollback"):
         return False
     try:
         if not (state.traces_of(conn).session_names or state.held(conn)):

@@ -2,6 +2,8 @@
 
 import gc
 import logging
+import random
+import time
 from contextlib import suppress
 
 import psycopg
@@ -330,6 +332,8 @@ def test_close_is_announced_when_the_pool_closes_a_connection(make_engine):
 
 def test_no_thread_queries_before_the_first_connect_has_set_the_dialect_up(make_engine):
     engine = make_engine(max_size=8)
+    # The pause gives the other threads time to overtake the set-up.
+    engine.dialect.initialize = lambda conn, real=engine.dialect.initialize: (time.sleep(0.2), real(conn))
 
     def version():
         with engine.connect():
@@ -402,3 +406,131 @@ def test_a_connection_is_not_reset_while_it_can_still_be_used(make_engine, serve
             session.commit()
         seen.append(conn.scalar(last))
     assert seen == [1, 2, 3]
+
+
+def test_a_session_does_not_keep_a_connection_that_another_gives_up_during_its_commit(make_engine, role):
+    engine = make_engine()
+    others = [Session(engine)]
+    others[0].execute(text(f"set role {role}"))
+    others[0].connection().commit()
+
+    def collect(session):  # the collector can run anywhere
+        others.clear()
+        gc.collect()
+
+    with Session(engine) as session:
+        event.listen(session, "before_commit", collect)
+        session.commit()
+        assert (engine.pool.checkedout(), session.scalar(text("select current_user"))) == (0, "postgres")
+
+
+def test_a_disconnect_that_is_declared_at_a_sessions_commit_replaces_every_connection(make_engine):
+    engine = make_engine()
+    event.listen(engine, "handle_error", lambda context: setattr(context, "is_disconnect", True))
+    with Session(engine) as session:
+        session.execute(text("insert into t values (1, 5), (2, 5)"))
+        other = scalar(engine, PID)
+        with pytest.raises(sa.exc.IntegrityError):
+            session.commit()
+    assert scalar(engine, PID) != other
+
+
+def test_an_interrupt_after_the_return_spares_the_next_borrower(make_engine):
+    engine, taken = make_engine(max_size=1), []
+    raw, give_back = engine.raw_connection(), engine.pool.give_back
+
+    def interrupted(record):
+        give_back(record)
+        taken.append(in_thread(engine.connect)())
+        raise KeyboardInterrupt
+
+    engine.pool.give_back = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        raw.close()
+    del engine.pool.give_back
+    with taken[0] as conn:
+        assert conn.scalar(text("select 1")) == 1
+
+
+def test_dispose_without_close_leads_to_new_connections(make_engine):
+    engine = make_engine()
+    pid = scalar(engine, PID)
+    engine.dispose(close=False)
+    assert scalar(engine, PID) != pid
+
+
+def test_a_two_phase_session_commits_on_both_engines_and_keeps_their_connections(make_engine, server):
+    engines = make_engine(), make_engine()
+    for tens, end in enumerate([Session.commit, Session.rollback, Session.commit]):
+        with Session(twophase=True) as session:
+            for ones, engine in enumerate(engines):
+                session.execute(text(f"insert into t values ({tens}{ones})"), bind_arguments={"bind": engine})
+            session.prepare()
+            assert len(server.sql("table pg_prepared_xacts")) == 2
+            end(session)
+    assert (ids(server), server.sql("table pg_prepared_xacts")) == ([0, 1, 20, 21], [])
+    assert [engine.pool.syncpool.metrics().connects for engine in engines] == [1, 1]
+
+
+def test_threads_that_end_their_loans_in_every_way_keep_their_tenants_and_the_counts(make_engine, caplog):
+    engine, opened, closed = make_engine(max_size=3, timeout=PATIENCE), [], []
+    pool, show = (
+        engine.pool.syncpool,
+        text("select current_setting('app.tenant'), current_setting('work_mem')"),
+    )
+    event.listen(engine, "close", lambda conn, record: closed.append(record))
+
+    @event.listens_for(engine, "connect")
+    def connect(conn, record):
+        conn.execute("set work_mem = '7MB'")
+        record.info["pid"] = conn.info.backend_pid
+        opened.append(record)
+
+    def keep(session):
+        session.execute(text("set lock_timeout = 1234"))
+        session.commit()
+        assert session.scalar(text("show lock_timeout")) == "1234ms"
+
+    def soft(session):
+        session.connection().connection.invalidate(soft=True)
+
+    ends = [*[Session.commit, Session.rollback, keep] * 4, Session.invalidate, soft, lambda _: pool.drain()]
+
+    def work(tenant):
+        for end in random.Random(tenant).choices(ends, k=60):
+            with pool.use_settings({"app.tenant": tenant}), Session(engine) as session:
+                assert session.execute(show).one() == (str(tenant), "7MB")
+                assert session.scalar(PID) == session.connection().info["pid"]
+                end(session)
+
+    # A return wakes a waiter, and this lets that run before the returning thread's next line.
+    pool.add_listener(lambda event: time.sleep(0.001) if event.kind is syncpool.EventKind.RETURN else None)
+    for result in [in_thread(work, tenant) for tenant in range(6)]:
+        result()
+    assert (engine.pool.checkedout(), pool.metrics().in_use, caplog.messages) == (0, 0, [])
+    engine.dispose()
+    assert sorted(map(id, closed)) == sorted(map(id, opened))
+
+
+def test_a_hook_can_use_the_connection_of_a_commit_that_has_failed(make_engine):
+    engine, seen = make_engine(), []
+    event.listen(engine, "handle_error", lambda each: seen.append(each.connection.connection.closed))
+    with Session(engine) as session:
+        session.execute(text("insert into t values (1, 5), (2, 5)"))
+        with pytest.raises(sa.exc.IntegrityError):
+            session.commit()
+    assert seen == [False]
+
+def test_use_settings_leaves_what_a_checkout_listener_has_set_over_a_connect_listeners(make_engine):
+    engine = make_engine()
+    event.listen(engine, "connect", lambda conn, record: conn.execute("set app.tenant = 0"))
+    event.listen(engine, "checkout", lambda conn, record, proxy: conn.execute("set app.tenant = 7"))
+    with engine.connect() as conn, engine.pool.syncpool.use_settings({"lock_timeout": "1s"}):
+        assert conn.scalar(text("show app.tenant")) == "7"
+
+
+def test_a_connect_listener_may_make_a_privileged_setting_and_then_drop_its_role(make_engine, role):
+    engine = make_engine()
+    sql = f"set session_replication_role = replica; set role {role}"
+    event.listen(engine, "connect", lambda conn, record: conn.execute(sql))
+    assert [scalar(engine, "show session_replication_role") for _ in range(2)] == ["replica"] * 2
