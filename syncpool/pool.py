@@ -361,13 +361,13 @@ class ConnectionPool(Generic[Conn]):
         """
         self._handle.wait(checked.seconds("timeout", timeout))
 
-    def close(self, timeout: float = 5.0) -> None:
+    def close(self, timeout: float | None = 5.0) -> None:
         """Close the pool for good. A script needn't call this.
 
         :param timeout: How long other threads' loans get to end. Then their queries are cancelled, and their
-            connections closed.
+            connections closed. ``None`` neither waits nor cuts a loan: each connection closes at its return.
         """
-        self._handle.close(checked.seconds("timeout", timeout))
+        self._handle.close(None if timeout is None else checked.seconds("timeout", timeout))
 
     def resize(self, min_size: int, max_size: int | None = None) -> None:
         """Change the size. Connections over the new maximum are closed as they come back.

@@ -80,8 +80,9 @@ def drain(pool: LocalPool) -> None:
     pool.connector.discard_retired()
 
 
-def shut_down(pool: LocalPool, grace: float) -> None:
-    connector, state, deadline = pool.connector, pool.state, Clock.now() + grace
+def shut_down(pool: LocalPool, grace: float | None) -> None:
+    """Close the pool, and cut other threads' loans after `grace`. With None, each closes at its return."""
+    connector, state, deadline = pool.connector, pool.state, Clock.now() + (grace or 0)
     state.close()
     background = connector.stop()
     pool.maintenance.worker.wake()
@@ -98,7 +99,7 @@ def shut_down(pool: LocalPool, grace: float) -> None:
         time.sleep(POLL)
     # A checkout that is still validating its connection notices by itself that the entry is retired.
     for checkout, _ in loans(state.snapshot()):
-        if is_elsewhere(checkout) or checkout.session.has_orphan_query:
+        if (grace is not None and is_elsewhere(checkout)) or checkout.session.has_orphan_query:
             leaks.cut_loan(connector, checkout, "the pool was closed")
     deadline = Clock.now() + JOIN_TIME
     cancel.wait_for_all(JOIN_TIME)

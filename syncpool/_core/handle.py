@@ -55,7 +55,7 @@ class PoolHandle:
     def refuse_use(self) -> None:
         self.status = "closed"
 
-    def close(self, grace: float) -> None:
+    def close(self, grace: float | None) -> None:
         self.refuse_use()
         if local := self.existing():
             control.shut_down(local, grace)

@@ -253,16 +253,16 @@ class Router(Generic[Conn]):
         self._primary.open(wait, timeout)
         self._handle.monitor().await_lag(within_deadline(Clock.now() + (timeout if wait else 0)))
 
-    def close(self, timeout: float = 5.0) -> None:
+    def close(self, timeout: float | None = 5.0) -> None:
         """Close every pool for good.
 
-        :param timeout: How long other threads' loans get to end, in all.
+        :param timeout: How long other threads' loans get to end, in all. ``None`` cuts no loan.
         """
-        deadline = Clock.now() + checked.seconds("timeout", timeout)
+        deadline = None if timeout is None else Clock.now() + checked.seconds("timeout", timeout)
         for pool in (*self._replicas, self._primary):
             handle_of(pool).refuse_use()
         for pool in (self._primary, *self._replicas):
-            pool.close(max(0.0, deadline - Clock.now()))
+            pool.close(None if deadline is None else max(0.0, deadline - Clock.now()))
         if monitor := self._handle.existing():
             monitor.stop()
 
