@@ -124,6 +124,16 @@ def is_in_use(conn: PooledConnection) -> bool:
     )
 
 
+def switch_autocommit(conn: Any, value: bool) -> None:
+    """Set `autocommit`. Between transactions that needs no I/O, so this skips the cost of `wait`."""
+    session = live_session(conn)
+    is_idle = session is not None and session.pgconn.transaction_status == protocol.IDLE
+    if is_idle and not conn._pipeline and conn.__class__.set_autocommit is psycopg.Connection.set_autocommit:
+        conn._autocommit = bool(value)
+    else:
+        conn.autocommit = value
+
+
 def lend_again(conn: PooledConnection, checkout: Any) -> Any:
     """Return a second connection object for the session of a loan, which shares its lock."""
     session, borrower = conn._session, conn._session and conn._session.borrower
