@@ -1,4 +1,4 @@
-"""A Django database backend: ``ENGINE = "syncpool.django"``. See docs/django.rst."""
+"""Pools Django's connections: add ``"syncpool.django"`` to ``INSTALLED_APPS``. See docs/django.rst."""
 
 import django as _django
 from django.core.exceptions import ImproperlyConfigured as _ImproperlyConfigured

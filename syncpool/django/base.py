@@ -1,26 +1,31 @@
-"""Django's PostgreSQL backend, with its connections borrowed from a pool."""
+"""Django's PostgreSQL backend, with its connections borrowed from a pool.
+
+Django's own code sees no pool, and a driver whose ``connect()`` borrows. So it calls each of an engine's
+hooks for each loan, with the arguments and in the order that it has for a new connection.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from functools import partial
+from copy import copy
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, cast
 from weakref import WeakSet
 
 import psycopg
 from django.core.checks import register
-from django.core.exceptions import ImproperlyConfigured
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DEFAULT_DB_ALIAS, OperationalError, connections
-from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
+from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.postgresql import base
 from django.db.backends.utils import CursorWrapper
-from django.utils.asyncio import async_unsafe
 
-from .. import ConnectionPool, Router
+from .. import ConnectionPool, PoolClosed, Router
 from .._postgres import state
 from .._psycopg import following
-from .._psycopg.lending import pool_of
+from .._psycopg.lending import pool_of, switch_autocommit
 from .._routing.router import token_for
 from .._runtime.fork import ProcessMark, process_mark
 from .._runtime.scope import Scope, SettingsBlock, Write, checked_settings
@@ -28,16 +33,44 @@ from . import blocks, callers, checks, config, pools, replicas, requests, thread
 from .creation import DatabaseCreation
 from .schema import DatabaseSchemaEditor
 
+DjangoWrapper = base.DatabaseWrapper
+_DJANGO = vars(base)
+_CONNECTS_BY_ITSELF = "the engine's get_new_connection() connects by itself. Have it call super()"
+
 register(checks.check_databases, "syncpool")
 requests.install()
 
 
-class DatabaseWrapper(base.DatabaseWrapper):
-    """Django's PostgreSQL backend, with a pool for each alias. Set ``ENGINE`` to ``"syncpool.django"``.
+def mix_in(ours: type, instance: Any) -> None:
+    """Put our class among an object's bases: after its engine's, and before Django's, which both extend."""
+    if not isinstance(instance, ours):
+        instance.__class__ = _combined(cast("type", type(instance)), ours)
+
+
+@cache
+def _combined(theirs: type, ours: type) -> type:
+    bases = (ours,) if issubclass(ours, theirs) else (theirs, ours)
+    # Django sends `connection_created` from `__class__`, and receivers may listen for the engine's alone.
+    return type(theirs.__name__, bases, {"__module__": __name__, "__class__": property(lambda self: theirs)})
+
+
+class _Driver(SimpleNamespace):
+    """psycopg, with another `connect`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(psycopg, name)
+
+
+class _Asked(BaseException):
+    """Brings the parameters out of an engine's hooks, at the point where they would have connected."""
+
+
+class DatabaseWrapper(DjangoWrapper):
+    """Django's PostgreSQL backend, with a pool for each alias. The app mixes it into each alias's engine.
 
     A thread borrows at its first query, and returns the connection when the request ends, when it calls
-    ``close()``, or when the thread ends. ``CONN_MAX_AGE`` must be 0. ``OPTIONS["pool"]`` is False for no
-    pool, or a dict of `ConnectionPool`'s options and these:
+    ``close()``, or when the thread ends. ``OPTIONS["pool"]`` is False for no pool, or a dict of
+    `ConnectionPool`'s options and these:
 
     - ``command_settings``: server settings for management commands, on top of ``settings``, such as
       ``{"statement_timeout": 0}``.
@@ -58,9 +91,6 @@ class DatabaseWrapper(base.DatabaseWrapper):
     :param alias: Its key there.
     """
 
-    creation: DatabaseCreation
-    creation_class = DatabaseCreation
-    SchemaEditorClass = DatabaseSchemaEditor
     #: The process that borrowed `connection`. None if that is not from a pool.
     _borrower: ProcessMark | None = None
     #: Whether `connection` has ``command_settings``.
@@ -72,42 +102,92 @@ class DatabaseWrapper(base.DatabaseWrapper):
     _borrowed_after: Write | None = None
     #: `use_settings` has been called outside a request, and its result thrown away.
     _lacks_block = False
+    #: The pool that lent `connection`.
+    _entry: pools.Entry | None = None
+    #: `_final_params` is running the engine's hooks.
+    _is_asking = False
+    _has_replicas = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Refuse an order of bases in which this class's schema editor hides another engine's."""
         super().__init_subclass__(**kwargs)
-        if cls.SchemaEditorClass is not DatabaseSchemaEditor:
-            return
-        for other in cls.__bases__:
-            if not issubclass(DatabaseSchemaEditor, getattr(other, "SchemaEditorClass", None) or object):
-                raise ImproperlyConfigured(
-                    f"{cls.__module__}.{cls.__name__} must list {other.__module__}.{other.__name__} before "
-                    "syncpool's class in its bases. In this order, migrations would skip that engine's "
-                    "schema editor, and with it any spatial index. For GeoDjango, use or extend the engine "
-                    "'syncpool.django.postgis'"
-                )
+        if cls.Database is cast("object", psycopg):  # an engine may repeat Django's choice
+            cls.Database = DatabaseWrapper.Database  # type: ignore[method-assign]
 
     def __init__(self, settings_dict: dict[str, Any], alias: str = DEFAULT_DB_ALIAS) -> None:
-        if alias != NO_DB_ALIAS and settings_dict.get("REPLICA_OF"):
-            replicas.inherit(alias, settings_dict)
-            self._replica_of = settings_dict["REPLICA_OF"]
+        super().__init__(settings_dict, alias)
+        self._set_up()
+
+    def _set_up(self) -> None:
+        """Finish `__init__`. The app calls this too, on a wrapper that was made with another class."""
+        if "_cursors" in vars(self):
+            return
         #: The cursors of `connection`.
         self._cursors: WeakSet[CursorWrapper] = WeakSet()
-        super().__init__(settings_dict, alias)
-        self._has_replicas = alias != NO_DB_ALIAS and replicas.has_replicas(settings_dict)
         #: Has the thread's writes outside any other scope.
         self._own_scope = Scope(None)
+        self.creation = self.creation
+        self.close_at = 0  # a connection that is older than the pool ends with the next request
+        if self.alias != NO_DB_ALIAS:
+            if self.settings_dict.get("REPLICA_OF"):
+                replicas.inherit(self.alias, self.settings_dict)
+                self._replica_of = self.settings_dict["REPLICA_OF"]
+            self._has_replicas = replicas.has_replicas(self.settings_dict)
         requests.install()
+
+    @property  # type: ignore[override]
+    def creation(self) -> DatabaseCreation:
+        return cast("DatabaseCreation", vars(self)["creation"])
+
+    @creation.setter
+    def creation(self, creation: Any) -> None:
+        mix_in(DatabaseCreation, creation)
+        vars(self)["creation"] = creation
+
+    def schema_editor(self, *args: Any, **kwargs: Any) -> Any:
+        mix_in(DatabaseSchemaEditor, editor := super().schema_editor(*args, **kwargs))
+        return editor
+
+    @property
+    def Database(self) -> Any:  # type: ignore[override]
+        is_connecting = sys._getframe(1).f_code.co_name == "get_new_connection"
+        return _Driver(connect=self._connect) if is_connecting else psycopg
 
     @property
     def pool(self) -> ConnectionPool[Any] | None:
         """The alias's pool, or None if pooling is off. For a replica alias it is the primary's."""
-        return pools.pool_for(self._primary()) if self._is_pooled() else None
+        if sys._getframe(1).f_globals is _DJANGO or not self._is_pooled():
+            return None
+        return self._primary()._present_entry().pool
 
     @property
     def router(self) -> Router[Any] | None:
         """The `Router` of an alias with replicas, or of its replica alias. Otherwise None."""
-        return pools.router_for(self._primary()) if self._is_pooled() else None
+        return self._primary()._present_entry().router if self._is_pooled() else None
+
+    def _present_entry(self) -> pools.Entry:
+        if self.connection is not None and self._entry and not self._entry.pool.closed:
+            return self._entry
+        return self._entry_for(self._final_params())
+
+    def _entry_for(self, params: pools.Params) -> pools.Entry:
+        # The pool's threads may ask side by side, so each has a wrapper of its own.
+        return pools.entry_for(self, params, lambda wrapper: copy(wrapper)._final_params())
+
+    def _final_params(self) -> pools.Params:
+        """Return the parameters that would reach the driver now, after all of the engine's hooks."""
+        params = self.get_connection_params()
+        if self._is_asking or type(self).get_new_connection is DjangoWrapper.get_new_connection:
+            return params
+        self._is_asking = True
+        try:
+            self.get_new_connection(params).close()
+        except _Asked as asked:
+            return cast("pools.Params", asked.args[0])
+        except SynchronousOnlyOperation:  # async code may look at the pool, though it can't borrow
+            return params
+        finally:
+            self._is_asking = False
+        raise self._cannot_pool(_CONNECTS_BY_ITSELF)
 
     def use_settings(self, settings: Mapping[str, Any]) -> SettingsBlock:
         """Apply server settings from the next statement, on this alias and its replica alias.
@@ -119,9 +199,17 @@ class DatabaseWrapper(base.DatabaseWrapper):
         """
         if not self._is_pooled():
             raise config.refusal(self, "use_settings() needs the pool, and OPTIONS['pool'] is False")
+        if self.connection is not None and self._borrower is None:
+            raise config.refusal(
+                self, "use_settings() can't reach a connection that is older than the pool. Close it"
+            )
         primary = self._primary()
-        # A tenant's role may take the place of `assume_role`.
-        others = {name: value for name, value in checked_settings(settings).items() if name != "role"}
+        others = dict(checked_settings(settings))
+        # A tenant's role may take the place of `assume_role`, but an engine's own SET ROLE would undo it.
+        if others.pop("role", None) is not None and config.configures_itself(primary):
+            raise config.refusal(
+                self, "use_settings() can't set a role if the engine overrides _configure_*()"
+            )
         config.check_django_settings(primary, "use_settings()", others)
         block = blocks.Settings(self._family, settings, partial(setattr, primary, "_lacks_block", True))
         # A module may be imported in some request, and what it makes is not that request's.
@@ -136,6 +224,8 @@ class DatabaseWrapper(base.DatabaseWrapper):
     def close_pool(self) -> None:
         """Close the alias's pool, and its replicas' pools. The next query makes new ones.
 
+        A connection that is on loan stays usable, and is closed when it is returned.
+
         Celery calls this around each task, for fear of connections that a fork has copied. This pool never
         uses those, so it ignores Celery's calls.
         """
@@ -143,10 +233,10 @@ class DatabaseWrapper(base.DatabaseWrapper):
             pools.close_alias(self._replica_of or self.alias)
 
     def get_connection_params(self) -> dict[str, Any]:
-        """Return the arguments for `psycopg.connect`. Override this for a password that rotates.
+        """Return the arguments for `psycopg.connect`. Override this to choose a database or a password.
 
-        The pool calls it for each connect, on its own thread, and Django for each checkout: cache what is
-        slow.
+        It is called for each checkout, so cache what is slow. If it supplies the password, the pool also
+        calls it for each connect, on its own thread.
         """
         if (name := self.settings_dict["NAME"]) is not self._checked_name:
             config.check_name(self)
@@ -156,42 +246,76 @@ class DatabaseWrapper(base.DatabaseWrapper):
             params.setdefault("target_session_attrs", "read-write")  # it creates and drops databases
         return params
 
-    @async_unsafe
-    def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
+    def connect(self) -> None:
+        self._borrower = self._entry = None
         self._cursors.clear()
         if not self._is_pooled():
-            self._borrower = None
-            config.check_connection_params(self, conn_params)
-            return super().get_new_connection(conn_params)
-        level = config.isolation_level(self)
-        self.isolation_level = level or psycopg.IsolationLevel.READ_COMMITTED
-        connection = self._borrow()
+            return super().connect()
+        self.check_engine()
         try:
-            if level:
-                connection.isolation_level = level
-            if config.shares_sessions(self):
-                config.check_time_zone(self, connection.info.parameter_status("TimeZone"))
-        except BaseException:
-            connection.close()
+            super().connect()
+            if self._borrower is None:
+                raise self._cannot_pool(_CONNECTS_BY_ITSELF)
+        except BaseException as error:
+            self.close()  # the next query must not run on a session whose hooks have failed
+            if isinstance(error, PoolClosed) and self._entry and self._entry.pool.closed:
+                return self.connect()  # another thread has closed the pool during the wait
             raise
+        state.forget_traces(self.connection)  # the receivers of `connection_created` run for each loan
+
+    def check_engine(self) -> None:
+        """Refuse an engine that has its own driver or its own pool."""
+        engine = type(self)
+        if engine.Database is not DatabaseWrapper.Database or DjangoWrapper.Database is not psycopg:
+            raise self._cannot_pool(
+                "the engine's `Database` is not psycopg 3. For a connect() of your own, use "
+                "OPTIONS['pool']['connection_class']"
+            )
+        if engine.pool is not DatabaseWrapper.pool:
+            raise self._cannot_pool("the engine overrides `pool`. Move its options to OPTIONS['pool']")
+
+    def _cannot_pool(self, problem: str) -> Exception:
+        return config.refusal(self, f"{problem}, or set OPTIONS['pool'] to False")
+
+    def _connect(self, **params: Any) -> psycopg.Connection[Any]:
+        """Stand in for `psycopg.connect`."""
+        if self._is_asking:
+            raise _Asked(params)
+        if not self._is_pooled():
+            config.check_connection_params(self, params)
+            return psycopg.connect(**params)
+        primary = self._primary()
+        if primary is not self and isinstance(primary, self.__class__):  # a replica has no engine of its own
+            params = primary._final_params()
+        self._entry = entry = primary._entry_for(params)
+        entry.log_in(primary, params)
+        conn = self._borrow_to_read(entry) if self._replica_of else self._borrow(entry.pool)
+        # Code may call `get_new_connection` itself, and Django's has autocommit only with its own pool.
+        if self.__class__ is not type(self) and not self.settings_dict["OPTIONS"].get("pool"):
+            switch_autocommit(conn, params.get("autocommit", False))
         self._borrower = process_mark()
         threads.close_at_thread_exit(self)
-        return connection
+        return conn
 
-    def _borrow(self) -> psycopg.Connection[Any]:
-        if self._replica_of:
-            return self._borrow_to_read()
+    def _borrow(self, pool: ConnectionPool[psycopg.Connection[Any]]) -> psycopg.Connection[Any]:
         if self._has_replicas:
-            self._return_fallbacks()
-        pool: ConnectionPool[psycopg.Connection[Any]] = pools.pool_for(self)
+            self._return_fallbacks(pool)
         conn = pool.getconn(**self._checkout_options())
         if self._has_replicas and requests.current_request() is None:
             following.report_to(conn, self._own_scope)
         return conn
 
-    def connect(self) -> None:
-        super().connect()
-        state.forget_traces(self.connection)  # the receivers of `connection_created` run for each loan
+    def _configure_connection(self, connection: psycopg.Connection[Any]) -> bool:
+        if self._borrower is None or config.configures_itself(self):
+            return bool(super()._configure_connection(connection))  # type: ignore[misc]
+        # The pool's settings have the role, and behind no transaction pooler the time zone.
+        return config.shares_sessions(self) and self._configure_timezone(connection)
+
+    def _configure_timezone(self, connection: psycopg.Connection[Any]) -> bool:
+        if config.shares_sessions(self):
+            config.check_time_zone(self, connection.info.parameter_status("TimeZone"))
+            return False
+        return bool(super()._configure_timezone(connection))  # type: ignore[misc]
 
     def _checkout_options(self) -> dict[str, Any]:
         if _is_in_request():
@@ -223,12 +347,12 @@ class DatabaseWrapper(base.DatabaseWrapper):
         elif not self._is_busy():
             self.close()
 
-    def _borrow_to_read(self) -> psycopg.Connection[Any]:
+    def _borrow_to_read(self, entry: pools.Entry) -> psycopg.Connection[Any]:
         primary = self._primary()
         if replicas.is_under_test(self.settings_dict) and not replicas.is_under_test(primary.settings_dict):
             problem = f"{primary.alias!r} has no test database. Add it to the test's `databases`"
             raise config.refusal(self, problem)
-        router = cast("Router[psycopg.Connection[Any]]", primary.router)
+        router = cast("Router[psycopg.Connection[Any]]", entry.router)
         self._borrowed_after = write = primary._last_write()
         token, _ = token_for(router, write) or (None, 0)
         fallback = token is not None or config.may_fall_back(primary)
@@ -252,13 +376,13 @@ class DatabaseWrapper(base.DatabaseWrapper):
             return True
         return any(not cursor.cursor.closed for cursor in self._cursors)
 
-    def _return_fallbacks(self) -> None:
+    def _return_fallbacks(self, pool: ConnectionPool[Any]) -> None:
         """Return the reads that fell back, so that threads don't each hold one and wait for a second."""
         for other in connections.all(initialized_only=True):
             if (
                 isinstance(other, DatabaseWrapper)
                 and other._replica_of == self.alias
-                and pool_of(other.connection) is self.pool
+                and pool_of(other.connection) is pool
                 and not other._is_busy()
             ):
                 other.close()
@@ -280,13 +404,11 @@ class DatabaseWrapper(base.DatabaseWrapper):
             )
 
     def _set_autocommit(self, autocommit: bool) -> None:
-        if not (autocommit and self.connection.autocommit):  # Django asks for it at each checkout
+        if self._borrower is None:
             super()._set_autocommit(autocommit)  # type: ignore[misc]
-
-    def _close(self) -> None:
-        with self.wrap_database_errors:
-            if self.connection is not None:
-                self.connection.close()  # the pool has `close_returns`
+        elif not (autocommit and self.connection.autocommit):  # Django asks for it at each checkout
+            with self.wrap_database_errors:
+                switch_autocommit(self.connection, autocommit)
 
     def ensure_connection(self) -> None:
         self._forget_inherited()
@@ -294,19 +416,15 @@ class DatabaseWrapper(base.DatabaseWrapper):
 
     def close_if_unusable_or_obsolete(self) -> None:
         self._forget_inherited()
-        if self._borrower is not None and not threads.is_in_request() and self._holds_between_jobs():
-            return
-        if self._replica_of and not self._is_busy():
-            self.close()  # the parent's checks would first exchange it for a fresher one
-        super().close_if_unusable_or_obsolete()
+        # ``CONN_MAX_AGE`` is for the pool, but code that turns it on while that runs means to keep its loan.
+        if self._entry is None or (self.settings_dict["CONN_MAX_AGE"] != 0 and self._entry.max_age == 0):
+            super().close_if_unusable_or_obsolete()
+        elif self.connection is not None and (threads.is_in_request() or not self._holds_between_jobs()):
+            self.close()
 
     def _holds_between_jobs(self) -> bool:
         """Return whether a worker's session has a lock, or the like, that its next job counts on."""
-        if (
-            self.connection is None
-            or self.in_atomic_block
-            or self.autocommit != self.settings_dict["AUTOCOMMIT"]
-        ):
+        if self.in_atomic_block or self.autocommit != self.settings_dict["AUTOCOMMIT"]:
             return False
         had_lock = state.traces_of(self.connection).has_lock
         try:
@@ -321,24 +439,9 @@ class DatabaseWrapper(base.DatabaseWrapper):
                 ) from error
             return False
 
-    def close_if_health_check_failed(self) -> None:
-        # The parent class skips this for a pool, at the price of looking the pool up for each cursor.
-        BaseDatabaseWrapper.close_if_health_check_failed(self)
-
-    def init_connection_state(self) -> None:
-        if self._borrower is None:
-            super().init_connection_state()
-        else:  # the parent class would look the pool up again, to learn that it has nothing to add
-            BaseDatabaseWrapper.init_connection_state(self)
-
     def ensure_timezone(self) -> bool:
         """Set the zone of the present connection. Later ones come from a pool that is made for it."""
-        if self.connection is None:
-            return False
-        if config.shares_sessions(self):
-            config.check_time_zone(self, self.connection.info.parameter_status("TimeZone"))
-            return False
-        return bool(self._configure_timezone(self.connection))  # type: ignore[attr-defined]
+        return self.connection is not None and self._configure_timezone(self.connection)
 
     def get_autocommit(self) -> bool:
         # atomic() asks this first, and its connection can't be exchanged afterwards.
@@ -369,8 +472,8 @@ class DatabaseWrapper(base.DatabaseWrapper):
         if (
             self._borrower is not None
             and self.connection is not None
-            and self.connection.closed
             and not self._borrower.is_current_process()
+            and self.connection.closed
             and not self.in_atomic_block
             and self.autocommit == self.settings_dict["AUTOCOMMIT"]
         ):

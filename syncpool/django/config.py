@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db.backends.postgresql.base import DatabaseWrapper
@@ -95,39 +96,35 @@ def command_settings(wrapper: DatabaseWrapper) -> dict[str, str]:
     return given
 
 
-def isolation_level(wrapper: DatabaseWrapper) -> IsolationLevel | None:
-    options = wrapper.settings_dict["OPTIONS"]
-    if "isolation_level" not in options:
-        return None
-    try:
-        return IsolationLevel(options["isolation_level"])
-    except ValueError:
-        given = options["isolation_level"]
-        problem = f"OPTIONS['isolation_level'] must be a psycopg.IsolationLevel, not {given!r:.40}"
-        raise refusal(wrapper, problem) from None
-
-
 def check_settings(wrapper: DatabaseWrapper) -> None:
     """Raise what the first query would. A subclass's `get_connection_params` may do I/O, and isn't called."""
     entry = wrapper.settings_dict
-    if entry["OPTIONS"].get("pool") is False or entry.get("REPLICA_OF"):
+    if entry.get("REPLICA_OF"):
         return
-    check_max_age(wrapper)
     check_name(wrapper)
-    isolation_level(wrapper)
-    # A build step may run with no address at all.
+    if (level := entry["OPTIONS"].get("isolation_level", 1)) not in list(IsolationLevel):
+        problem = f"OPTIONS['isolation_level'] must be a psycopg.IsolationLevel, not {level!r:.40}"
+        raise refusal(wrapper, problem)
+    # A build step may run with no address at all, and an engine may have OPTIONS of its own.
     has_address = entry["NAME"] or entry["OPTIONS"].get("service")
-    params = DatabaseWrapper.get_connection_params(wrapper) if has_address else {}
-    _make_pool(wrapper, lambda: params)
+    is_plain = has_address and not _overrides(
+        cast("type", type(wrapper)), "get_connection_params", "get_new_connection"
+    )
+    params = DatabaseWrapper.get_connection_params(wrapper) if is_plain else {}
+    make_pool(wrapper, params, lambda: params)
 
 
-def check_max_age(wrapper: DatabaseWrapper) -> None:
-    if (age := wrapper.settings_dict.get("CONN_MAX_AGE", 0)) != 0:
-        raise refusal(
-            wrapper,
-            f"CONN_MAX_AGE is {age!r}, so each thread would keep its connection out of the pool between "
-            "requests. Set it to 0, and limit their age with OPTIONS['pool']['max_lifetime']",
-        )
+def configures_itself(wrapper: DatabaseWrapper) -> bool:
+    """Return whether an engine sets the time zone and the role in its own way, so the pool must not."""
+    return _overrides(
+        cast("type", type(wrapper)), "_configure_connection", "_configure_timezone", "_configure_role"
+    )
+
+
+@cache
+def _overrides(engine: type, *hooks: str) -> bool:
+    others = [base for base in engine.__mro__ if not base.__module__.startswith(("django.", "syncpool."))]
+    return any(hook in vars(base) for base in others for hook in hooks)
 
 
 def check_name(wrapper: DatabaseWrapper) -> None:
@@ -151,14 +148,17 @@ def check_connection_params(wrapper: DatabaseWrapper, params: Mapping[str, Any])
         raise refusal(wrapper, str(error)) from None
 
 
-def make_pool(wrapper: DatabaseWrapper) -> ConnectionPool[Any] | Router[Any]:
-    """Return the alias's pool or router. It asks `wrapper`, which must never change, for each connect."""
-    return _make_pool(wrapper, wrapper.get_connection_params)
+def try_login(wrapper: DatabaseWrapper, params: dict[str, Any]) -> None:
+    """Raise what a checkout would, unless the server accepts these parameters."""
+    given = pool_options(wrapper)
+    options = {name: given[name] for name in ("timeout", "connection_class", "pooler") if name in given}
+    ConnectionPool(kwargs=params, name=wrapper.alias, open=True, reset_session=False, **options).close()
 
 
-def _make_pool(
-    wrapper: DatabaseWrapper, get_params: Callable[[], dict[str, Any]]
+def make_pool(
+    wrapper: DatabaseWrapper, params: dict[str, Any], get_params: Callable[[], dict[str, Any]]
 ) -> ConnectionPool[Any] | Router[Any]:
+    """Return a pool or a router. It checks `params` now, and calls `get_params` for each connect."""
     options = {"name": wrapper.alias, **pool_options(wrapper)}
     for name, reason in _RESERVED.items():
         if name in options:
@@ -181,19 +181,21 @@ def _make_pool(
     options.pop("deadline", None)
     if wrapper.settings_dict.get("CONN_HEALTH_CHECKS"):
         options.setdefault("ping_after", 0)
+    if age := wrapper.settings_dict.get("CONN_MAX_AGE"):
+        options.setdefault("max_lifetime", age)
     options["_family"] = requests.family(wrapper.alias)
     options["settings"] = _session_settings(wrapper, options.get("settings"))
 
     def connect_arguments() -> dict[str, Any]:
         return {**get_params(), "autocommit": True}
 
-    present = connect_arguments()
+    present = {**params, "autocommit": True}
     check_connection_params(wrapper, present)
     pool_class: type[ConnectionPool[Any]] = FailoverPool if failover else ConnectionPool
     try:
         if routed:
             del options["replicas"]
-            return _make_router(connect_arguments, _replicas(wrapper), options)
+            return _make_router(present, connect_arguments, _replicas(wrapper), options)
         # A function is checked only at a connect, so a pool that is never opened checks its present answer.
         pool_class(kwargs=present, **options)
         return pool_class(kwargs=connect_arguments, close_returns=True, **options)
@@ -201,16 +203,19 @@ def _make_pool(
         raise refusal(wrapper, f"the pool refused OPTIONS. {error}") from None
 
 
+def has_tenants(wrapper: DatabaseWrapper) -> bool:
+    return any(base.__module__.startswith("django_tenants.") for base in type(wrapper).__mro__)
+
+
 def _check_tenants(wrapper: DatabaseWrapper) -> None:
-    has_tenants = any(base.__module__.startswith("django_tenants.") for base in type(wrapper).__mro__)
-    if has_tenants and shares_sessions(wrapper):
+    if has_tenants(wrapper) and shares_sessions(wrapper):
         raise refusal(
             wrapper,
             "django-tenants can't work with pooler='transaction'. It sets the search path on a session that "
             "other clients share, so queries would read other tenants' rows. Connect to PostgreSQL itself, "
             "or run the pooler in session mode and set pooler='session'",
         )
-    if has_tenants and "replicas" in pool_options(wrapper):
+    if has_tenants(wrapper) and "replicas" in pool_options(wrapper):
         raise refusal(
             wrapper,
             "django-tenants can't work with 'replicas'. It selects the tenant on one alias only, so reads on "
@@ -224,19 +229,17 @@ def _replicas(wrapper: DatabaseWrapper) -> list[str]:
 
 
 def _make_router(
-    arguments: Callable[[], dict[str, Any]], standbys: list[str], options: dict[str, Any]
+    present: dict[str, Any], get: Callable[[], dict[str, Any]], standbys: list[str], options: dict[str, Any]
 ) -> Router[Any]:
     """Return a router whose servers each have their own host and port, and share the other arguments."""
 
-    def primary() -> str:
-        return make_conninfo(**{name: value for name, value in arguments().items() if name in _PLACE})
-
-    def shared() -> dict[str, Any]:
+    def shared(arguments: dict[str, Any]) -> dict[str, Any]:
         dropped = (*_PLACE, "target_session_attrs")  # the router checks each server's role itself
-        return {name: value for name, value in arguments().items() if name not in dropped}
+        return {name: value for name, value in arguments.items() if name not in dropped}
 
-    Router(primary(), standbys, kwargs=shared(), **options)
-    return Router(primary, standbys, kwargs=shared, close_returns=True, **options)
+    primary = make_conninfo(**{name: value for name, value in present.items() if name in _PLACE})
+    Router(primary, standbys, kwargs=shared(present), **options)
+    return Router(primary, standbys, kwargs=lambda: shared(get()), close_returns=True, **options)
 
 
 def _session_settings(wrapper: DatabaseWrapper, given: object) -> object:
@@ -245,7 +248,7 @@ def _session_settings(wrapper: DatabaseWrapper, given: object) -> object:
     if not isinstance(given, Mapping):
         return given  # for the pool to refuse
     check_django_settings(wrapper, "OPTIONS['pool']['settings']", given)
-    ours = _django_settings(wrapper)
+    ours = {} if configures_itself(wrapper) else _django_settings(wrapper)
     if not shares_sessions(wrapper):
         return {**given, **ours}
     # `check_time_zone` sees to the zone, which would cost each statement two round trips here.

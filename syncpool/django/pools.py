@@ -1,69 +1,134 @@
-"""The pool of each alias, which all threads share.
+"""The pools of each alias, which all threads share: one for each set of connection parameters.
 
-Django's test runner, and some applications, change ``DATABASES`` in place. So a pool serves only the settings
-that it was made from. There is no lock here, since none can be trusted after a fork.
+An engine may choose the parameters for each thread, and Django's test runner changes ``DATABASES`` in place.
+So a pool serves only what it was made from. There is no lock here, since none can be trusted after a fork.
 """
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from operator import itemgetter
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from django.conf import settings
 from django.db.backends.postgresql.base import DatabaseWrapper
 
 from .. import ConnectionPool, Router
-from .config import check_max_age, make_pool
+from .._runtime.clock import Clock
+from . import config
 
-_POOL_SETTINGS = ("NAME", "USER", "PASSWORD", "HOST", "PORT", "OPTIONS")
+Params = dict[str, Any]
 
-_Entry = tuple[list[object], ConnectionPool[Any], Router[Any] | None]
-_current: dict[str, _Entry] = {}
-#: The database of each pool and router, including one that has been replaced and still has loans out.
-_databases: WeakKeyDictionary[ConnectionPool[Any] | Router[Any], str] = WeakKeyDictionary()
+#: The most pools of one alias, and the seconds for which one of several may go unused.
+MAX_POOLS, MAX_UNUSED = 16, 60.0
+_POOL_SETTINGS = itemgetter("NAME", "USER", "HOST", "PORT", "OPTIONS")
 
-
-def pool_for(wrapper: DatabaseWrapper) -> ConnectionPool[Any]:
-    return _entry_for(wrapper)[1]
-
-
-def router_for(wrapper: DatabaseWrapper) -> Router[Any] | None:
-    return _entry_for(wrapper)[2]
+_entries: dict[str, list[Entry]] = {}
+#: The database and the ``NAME`` of each pool and router, even if it is closed and only has loans out.
+_databases: WeakKeyDictionary[ConnectionPool[Any] | Router[Any], tuple[str | None, str]] = WeakKeyDictionary()
 
 
-def _entry_for(wrapper: DatabaseWrapper) -> _Entry:
-    while True:  # of threads that race, one installs its pool; the others' have not connected
-        entry = _current.get(wrapper.alias)
-        if entry and entry[0] == _settings_key(wrapper) and not entry[1].closed:
-            return entry
-        if entry is None:
-            check_max_age(wrapper)
+class Entry:
+    """A pool, with its router if it has one, and what they were made from."""
+
+    def __init__(self, wrapper: DatabaseWrapper, params: Params, ask: Callable[[Any], Params]) -> None:
+        self.source, self.used_at = wrapper.settings_dict, Clock.now()
+        self.max_age = wrapper.settings_dict.get("CONN_MAX_AGE", 0)
         frozen = type(wrapper)(_snapshot(wrapper.settings_dict), wrapper.alias)
         vars(frozen).update(timezone=wrapper.timezone, timezone_name=wrapper.timezone_name)
-        made = make_pool(frozen)
-        pool, router = (made.pool, made) if isinstance(made, Router) else (made, None)
-        _databases[made] = _databases[pool] = frozen.settings_dict["NAME"]
-        if entry and _current.get(wrapper.alias) is entry and (old := _current.pop(wrapper.alias, None)):
-            _retire(old[1])
-        entry = _current.setdefault(wrapper.alias, (_settings_key(frozen), pool, router))
-        if entry[1] is pool:
+        self.settings, self.key, self.params = _settings(frozen), _key(params), dict(params)
+        fixed = frozen.settings_dict["PASSWORD"] or frozen.settings_dict["OPTIONS"].get("password")
+        #: Whether the pool's password needs no trial: it is the one in the settings, or has passed one.
+        self._is_accepted = params.get("password") == fixed
+        key, latest = self.key, self.params  # the pool's threads must not keep the entry alive
+
+        def arguments() -> Params:
+            """Ask for a password that rotates. A choice that depends on the thread can't be made here."""
+            with suppress(Exception):
+                fresh = latest if latest.get("password") == fixed else ask(frozen)
+                if fresh.get("password") != fixed and _key(fresh) == key:
+                    return fresh
+            return latest
+
+        made = config.make_pool(frozen, params, arguments)
+        self.router = made if isinstance(made, Router) else None
+        self.pool: ConnectionPool[Any] = made.pool if isinstance(made, Router) else made
+        _databases[made] = _databases[self.pool] = params.get("dbname"), frozen.settings_dict["NAME"]
+
+    def log_in(self, wrapper: DatabaseWrapper, params: Params) -> None:
+        """Try a new password on the server, since an idle connection would let a wrong one in."""
+        if (password := params.get("password")) != self.params.get("password") or not self._is_accepted:
+            config.try_login(wrapper, params)
+            self.params["password"], self._is_accepted = password, True
+
+    def close(self, alias: str) -> None:
+        """Close the idle connections now, and the others as they come back."""
+        with suppress(ValueError):  # another thread has been first
+            _entries[alias].remove(self)
+            (self.router or self.pool).close(None)
+
+
+def entry_for(wrapper: DatabaseWrapper, params: Params, ask: Callable[[Any], Params]) -> Entry:
+    """Return the pool for these parameters. `ask` gets them from a wrapper, on one of the pool's threads."""
+    alias, settings, now = wrapper.alias, _settings(wrapper), Clock.now()
+    entries = _entries.setdefault(alias, [])
+    if len(known := entries.copy()) == 1:
+        entry = known[0]
+        if entry.params == params and entry.settings == settings and not entry.pool.closed:
+            entry.used_at = now
             return entry
+    key = _key(params)
+
+    def find() -> list[Entry]:
+        return [e for e in entries.copy() if (e.key, e.settings) == (key, settings) and not e.pool.closed]
+
+    while not (found := find()):
+        entries.append(Entry(wrapper, params, ask))
+    entry = found[0]  # of threads that race, all take the first one's pool
+    entry.used_at = now
+    others = sorted((each for each in entries.copy() if each is not entry), key=lambda each: -each.used_at)
+    for number, other in enumerate(others, 2):
+        is_outdated = other.source is wrapper.settings_dict and other.settings != settings
+        if other in found or other.pool.closed or is_outdated or now - other.used_at > MAX_UNUSED:
+            other.close(alias)
+        elif number > MAX_POOLS:
+            _warn_once(alias, ", ".join(sorted(name for name in key if key[name] != other.key.get(name))))
+            other.close(alias)
+    return entry
 
 
 def close_alias(alias: str) -> None:
-    if entry := _current.pop(alias, None):
-        (entry[2] or entry[1]).close()
+    for entry in _entries.get(alias, []).copy():
+        entry.close(alias)
 
 
 def close_database(name: str) -> None:
     """Close every pool on a database of this name, and cut other threads' loans."""
     for reference in _databases.keyrefs():
-        if (pool := reference()) is not None and _databases[pool] == name:
+        if (pool := reference()) is not None and name in _databases[pool]:
             pool.close(0)
 
 
-def _settings_key(wrapper: DatabaseWrapper) -> list[object]:
-    return [wrapper.timezone_name, settings.USE_TZ, *map(wrapper.settings_dict.get, _POOL_SETTINGS)]
+def _settings(wrapper: DatabaseWrapper) -> tuple[object, ...]:
+    return wrapper.timezone_name, _POOL_SETTINGS(wrapper.settings_dict)
+
+
+def _key(params: Params) -> Params:
+    return {name: _comparable(value) for name, value in params.items() if name != "password"}
+
+
+def _comparable(value: Any) -> object:
+    """Return what a class or a function is made of. django-prometheus makes a cursor class for each call."""
+    if isinstance(value, FunctionType):
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        return value.__code__, value.__defaults__, [cell for name, cell in cells if name != "__class__"]
+    if isinstance(value, type) and "<locals>" in value.__qualname__:
+        return [*map(_comparable, (value.__qualname__, *value.__bases__, *vars(value).values()))]
+    return value
 
 
 def _snapshot(value: Any) -> Any:
@@ -71,7 +136,10 @@ def _snapshot(value: Any) -> Any:
     return {key: _snapshot(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _retire(pool: ConnectionPool[Any]) -> None:
-    """Close a replaced pool's idle connections, and the others as they come back."""
-    pool.resize(0, pool.max_size)
-    pool.drain()
+@cache
+def _warn_once(alias: str, differences: str) -> None:
+    logging.getLogger("syncpool").warning(
+        f"DATABASES[{alias!r}] has needed over {MAX_POOLS} pools, so connections are closed before they can "
+        f"be reused. They differ in {differences or 'OPTIONS'}. Set what varies with use_settings(), or give "
+        "each database an alias."
+    )

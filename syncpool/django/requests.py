@@ -7,7 +7,7 @@ given neither the request nor the response. So this wraps some steps of Django's
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -98,7 +98,7 @@ def _serving(request: HttpRequest, is_late: bool = False) -> Iterator[Scope]:
         take_cookie(scope, family(alias), request.COOKIES.get(name))
     scope.open(_Deadlines(current_limit(), default))
     try:
-        with default or ExitStack():
+        with default or nullcontext():
             yield scope
     finally:
         scope.leave()

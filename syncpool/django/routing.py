@@ -28,7 +28,7 @@ class ReplicaRouter:
         if not self._primaries:
             raise ImproperlyConfigured(
                 "ReplicaRouter needs an entry in DATABASES such as "
-                "'replica': {'ENGINE': 'syncpool.django', 'REPLICA_OF': 'default'}"
+                "'replica': {'ENGINE': 'django.db.backends.postgresql', 'REPLICA_OF': 'default'}"
             )
         self._replicas = {_wrapper(alias)._replica_of: alias for alias in reversed(self._primaries)}
 
@@ -73,5 +73,5 @@ class ReadYourWritesMiddleware(MiddlewareMixin):
 def _wrapper(alias: str) -> DatabaseWrapper:
     wrapper = cast("object", connections[alias])
     if not isinstance(wrapper, DatabaseWrapper):
-        raise ImproperlyConfigured(f"DATABASES[{alias!r}]: replicas need the ENGINE 'syncpool.django'")
+        raise ImproperlyConfigured(f"DATABASES[{alias!r}]: replicas need 'syncpool.django' in INSTALLED_APPS")
     return wrapper

@@ -6,6 +6,7 @@ from ..helpers import run_python
 
 PRELUDE = """
 import sys
+sys.path += {path!r}
 sys.modules["psycopg_pool"] = None  # as if it were not installed
 import gc, io, os, threading
 import django
@@ -39,6 +40,9 @@ def get(path):
 """
 
 
+STOCK = "django.db.backends.postgresql"
+
+
 def database(server, pool=None, options=(), **overrides):
     entry = {"ENGINE": "syncpool.django", "NAME": "postgres", "USER": "postgres"}
     entry |= {"PASSWORD": server.password, "HOST": server.host, "PORT": server.port}
@@ -48,8 +52,16 @@ def database(server, pool=None, options=(), **overrides):
     return entry | overrides
 
 
-def run_django(source, default, others=(), **settings):
+def run_app(source, default, others=(), apps=(), **settings):
+    """Run a program in a project with the app, and with Django's ENGINE in place of ours."""
+    entries = {"default": default, **dict(others)}
+    for entry in entries.values():
+        entry["ENGINE"] = STOCK if entry["ENGINE"] == "syncpool.django" else entry["ENGINE"]
+    return run_django(source, default, others, INSTALLED_APPS=[*apps, "syncpool.django"], **settings)
+
+
+def run_django(source, default, others=(), path=None, **settings):
     """Run a program whose assertions must hold, and which must log no warning."""
     settings = {"DATABASES": {"default": default, **dict(others)}, "ROOT_URLCONF": "__main__", **settings}
-    program = PRELUDE.format(settings=settings) + textwrap.dedent(source)
+    program = PRELUDE.format(settings=settings, path=[str(path)] if path else []) + textwrap.dedent(source)
     return run_python(program, PYTHONWARNINGS="error")

@@ -1,9 +1,7 @@
-"""GeoDjango, django-prometheus, django-tenants and Celery, each set up as the manual says."""
+"""The libraries that extend or read the engine, and Celery, each set up as the manual says."""
 
 import json
-import re
 import sys
-import textwrap
 
 import pytest
 
@@ -12,7 +10,7 @@ from testbed.service import Service
 
 from ..helpers import ROOT, until
 from ..servers.broker import settings as broker_settings
-from .helpers import database, run_django
+from .helpers import STOCK, database, run_app, run_django
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +22,33 @@ def scratch(server):
     server.sql("drop database addons with (force)")
 
 
-def test_geodjango_makes_spatial_indexes_and_queries_on_every_loan(server, scratch):
+POSTGIS = "django.contrib.gis.db.backends.postgis"
+REVERSED = """
+from django.contrib.gis.db.backends.postgis.base import DatabaseWrapper as PostGIS
+from syncpool.django.base import DatabaseWrapper as Pooled
+
+class DatabaseWrapper(Pooled, PostGIS):
+    pass
+"""
+
+
+def write_engine(folder, source):
+    """Make the ENGINE "own" in a folder, and return that."""
+    (folder / "own").mkdir()
+    (folder / "own/base.py").write_text(source)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "run, engine",
+    [
+        (run_app, POSTGIS),
+        (run_app, "django_prometheus.db.backends.postgis"),
+        (run_django, "syncpool.django.postgis"),
+        (run_django, "own"),
+    ],
+)
+def test_geodjango_makes_spatial_indexes_and_queries_on_every_loan(server, scratch, tmp_path, run, engine):
     program = """
         from django.contrib.gis.db import models
         from django.contrib.gis.geos import Point, Polygon
@@ -46,28 +70,30 @@ def test_geodjango_makes_spatial_indexes_and_queries_on_every_loan(server, scrat
         inside = Place.objects.filter(point__within=Polygon.from_bbox((0, 0, 5, 5))).order_by("id")
         assert [place.point.x for place in inside] == [1, 2]
         assert connection.pool.metrics().connects == 1
-
-        from django.contrib.gis.db.backends.postgis.base import DatabaseWrapper as PostGIS
-        from syncpool.django.base import DatabaseWrapper as Pooled
-        error = error_of(type, "Reversed", (Pooled, PostGIS), {})
-        assert isinstance(error, ImproperlyConfigured) and "spatial index" in str(error)
-        type("Right", (PostGIS, Pooled), {})
     """
-    run_django(program, database(server, {"max_size": 1}, ENGINE="syncpool.django.postgis", NAME=scratch))
+    default = database(server, {"max_size": 1}, ENGINE=engine, NAME=scratch)
+    run(program, default, path=write_engine(tmp_path, REVERSED))
 
 
-def test_django_prometheus_counts_queries_errors_and_loans(server, tmp_path):
-    manual = (ROOT / "docs/django.rst").read_text()
-    [recipe] = re.findall(r"^    # metered/base\.py.*\n(?:(?:    .*)?\n)+", manual, re.MULTILINE)
-    (tmp_path / "metered").mkdir()
-    (tmp_path / "metered/base.py").write_text(textwrap.dedent(recipe))
-    program = f"""
-        sys.path.append({str(tmp_path)!r})
+METERED = """
+from django_prometheus.db.backends.postgresql import base as prometheus
+from syncpool.django import base as pooled
+
+class DatabaseWrapper(prometheus.DatabaseWrapper, pooled.DatabaseWrapper):
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    "run, engine", [(run_app, "django_prometheus.db.backends.postgresql"), (run_django, "own")]
+)
+def test_django_prometheus_counts_queries_errors_and_loans(server, tmp_path, run, engine):
+    program = """
         from prometheus_client import REGISTRY
 
         def count(name, **labels):
             labels |= dict(alias="default", vendor="postgresql")
-            return REGISTRY.get_sample_value(f"django_db_{{name}}_total", labels)
+            return REGISTRY.get_sample_value(f"django_db_{name}_total", labels)
 
         sql("select 1")
         before = count("execute")
@@ -79,7 +105,89 @@ def test_django_prometheus_counts_queries_errors_and_loans(server, tmp_path):
         assert count("errors", type="DivisionByZero") == 1
         assert (count("new_connections"), connection.pool.metrics().connects) == (4, 1)
     """
-    run_django(program, database(server, {"max_size": 1}, ENGINE="metered"))
+    run(program, database(server, {"max_size": 1}, ENGINE=engine), path=write_engine(tmp_path, METERED))
+
+
+def test_dbbackup_runs_pg_dump_and_restores_a_table_that_has_no_model(server, scratch, tmp_path):
+    program = f"""
+        import pathlib, warnings
+        warnings.simplefilter("ignore", ResourceWarning)  # dbbackup leaves files open
+        from django.core.management import call_command
+        sql("create table ledger as select 7 as n")
+        call_command("dbbackup", verbosity=0, skip_checks=False)
+        [backup] = pathlib.Path({str(tmp_path)!r}).glob("*.psql.bin")
+        assert backup.read_bytes().startswith(b"PGDMP")
+        sql("drop table ledger")
+        connection.close()
+        call_command("dbrestore", interactive=False, verbosity=0)
+        assert sql("select n from ledger") == 7
+        assert connection.pool.metrics().in_use == 1
+    """
+    storage = {"BACKEND": "django.core.files.storage.FileSystemStorage"}
+    storages = {"dbbackup": storage | {"OPTIONS": {"location": str(tmp_path)}}}
+    run_app(program, database(server, NAME=scratch), apps=["dbbackup"], STORAGES=storages)
+
+
+PG_DUMP = "dbbackup.db.postgresql.PgDumpBinaryConnector"
+
+
+@pytest.mark.parametrize(
+    "engine, settings, is_json",
+    [
+        ("syncpool.django", {}, True),
+        ("syncpool.django.postgis", {}, True),
+        ("own", {}, True),
+        ("syncpool.django", {"DBBACKUP_CONNECTORS": {"default": {"USER": "backup"}}}, True),
+        ("syncpool.django", {"DBBACKUP_CONNECTORS": {"default": {"CONNECTOR": PG_DUMP}}}, False),
+        ("syncpool.django", {"DBBACKUP_CONNECTOR_MAPPING": {"syncpool.django": PG_DUMP}}, False),
+        (STOCK, {}, False),
+    ],
+)
+def test_check_fails_if_our_engine_changes_the_format_of_backups(server, tmp_path, engine, settings, is_json):
+    program = """
+        from dbbackup.db.base import get_connector
+        from django.core.checks import run_checks
+        print(type(get_connector()).__name__, *(error.id for error in run_checks(tags=["syncpool"])))
+    """
+    printed = run_django(
+        program,
+        database(server, ENGINE=engine),
+        path=write_engine(tmp_path, METERED),
+        INSTALLED_APPS=["dbbackup", "syncpool.django"],
+        **settings,
+    )
+    assert printed == ("DjangoConnector syncpool.E002\n" if is_json else "PgDumpBinaryConnector\n")
+
+
+def test_cachalot_caches_and_invalidates(server, scratch):
+    program = """
+        from django.contrib.contenttypes.models import ContentType
+        from django.core.management import call_command
+        call_command("migrate", verbosity=0)
+        count = ContentType.objects.count()
+        connection.close()
+        before = connection.pool.metrics().checkouts
+        assert ContentType.objects.count() == count
+        assert connection.pool.metrics().checkouts == before
+        with transaction.atomic():
+            ContentType.objects.create(app_label="shop", model="order")
+        assert ContentType.objects.count() == count + 1
+    """
+    run_app(program, database(server, NAME=scratch), apps=["django.contrib.contenttypes", "cachalot"])
+
+
+def test_reset_db_makes_the_database_anew(server, scratch):
+    program = """
+        from django.core.management import call_command
+        import warnings
+        warnings.simplefilter("ignore", ResourceWarning)  # the command leaves its own connection open
+        sql("create table old ()")
+        connection.close()
+        connection.close_pool()
+        call_command("reset_db", interactive=False, verbosity=0)
+        assert sql("select to_regclass('old')") is None
+    """
+    run_app(program, database(server, {"max_size": 1}, NAME=scratch), apps=["django_extensions"])
 
 
 TENANTS = {
@@ -87,10 +195,12 @@ TENANTS = {
     "INSTALLED_APPS": ["django.contrib.contenttypes"],
 }
 TENANT_ENGINE = "django_tenants.postgresql_backend"
+TENANTS_WITH_APP = {"INSTALLED_APPS": ["django.contrib.contenttypes", "syncpool.django"]}
 
 
+@pytest.mark.parametrize("way", [TENANTS, TENANTS_WITH_APP], ids=["engine", "app"])
 @pytest.mark.parametrize("limit_set_calls", [True, False])
-def test_each_loan_and_each_forked_child_reads_its_own_tenant(server, scratch, limit_set_calls):
+def test_each_loan_and_each_forked_child_reads_its_own_tenant(server, scratch, limit_set_calls, way):
     program = """
         import multiprocessing, warnings
         from django_tenants.utils import schema_context
@@ -116,7 +226,7 @@ def test_each_loan_and_each_forked_child_reads_its_own_tenant(server, scratch, l
         reads("public")
     """
     default = database(server, {"max_size": 1}, ENGINE=TENANT_ENGINE, NAME=scratch)
-    run_django(program, default, TENANT_LIMIT_SET_CALLS=limit_set_calls, **TENANTS)
+    run_django(program, default, TENANT_LIMIT_SET_CALLS=limit_set_calls, **way)
 
 
 def test_django_tenants_is_refused_behind_a_transaction_pooler(server):

@@ -225,9 +225,9 @@ def test_a_forked_child_borrows_afresh_but_not_inside_its_parents_transaction(se
 
 def test_threads_that_start_together_share_one_pool(server):
     program = """
-        from syncpool.django import pools
-        together, make_pool = threading.Barrier(4), pools.make_pool
-        pools.make_pool = lambda wrapper: (together.wait(), make_pool(wrapper))[1]
+        from syncpool.django import config
+        together, make_pool = threading.Barrier(4), config.make_pool
+        config.make_pool = lambda *arguments: (together.wait(), make_pool(*arguments))[1]
         results = [in_thread(lambda: connection.pool) for _ in range(4)]
         assert {result() for result in results} == {connection.pool}
     """
@@ -297,8 +297,6 @@ def test_options_may_be_text(server):
 
 def test_settings_that_cannot_work_are_refused_with_the_cause(server):
     cases = {
-        "CONN_MAX_AGE is 60": database(server, CONN_MAX_AGE=60),
-        "CONN_MAX_AGE is None": database(server, CONN_MAX_AGE=None),
         "must be a dict, True or False": database(server, "yes"),
         "Did you mean 'max_size'": database(server, {"maxsize": 3}),
         "max_size must be an int": database(server, {"max_size": "three"}),
@@ -308,7 +306,6 @@ def test_settings_that_cannot_work_are_refused_with_the_cause(server):
         "['settings'] must be a dict": database(server, {"settings": "x=1"}),
         "use TIME_ZONE": database(server, {"settings": {"TimeZone": "Asia/Tokyo"}}),
         "Did you mean 'sslmode'": database(server, options={"ssl_mode": "require"}),
-        "must be a psycopg.IsolationLevel": database(server, options={"isolation_level": "serializable"}),
     }
     program = """
         for alias in list(connections)[1:]:

@@ -89,7 +89,6 @@ def test_only_commands_get_command_settings(server, scratch):
 def test_check_reports_each_bad_alias(server, tmp_path):
     cases = {
         "Did you mean 'max_size'": database(server, {"maxsize": 3}),
-        "CONN_MAX_AGE is 60": database(server, CONN_MAX_AGE=60),
         "['command_settings']: settings must be a dict": database(server, {"command_settings": 0}),
         "use TIME_ZONE": database(server, {"command_settings": {"timezone": "Asia/Tokyo"}}),
         "psycopg.IsolationLevel": database(server, options={"isolation_level": "serializable"}),

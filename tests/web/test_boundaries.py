@@ -29,7 +29,14 @@ PRIVATE_USES = {
             )
             for name in ("_is_behind", "_is_busy", "_replica_of", "_lacks_block", "_last_write")
         ),
-        # Django's.
+        *(f"primary.{name}" for name in ("_entry_for", "_final_params")),
+        *(f"wrapper.{name}" for name in ("_is_pooled", "_set_up")),
+        "copy(wrapper)._final_params",
+        "self._primary()._present_entry",
+        "vars(self)",
+        # Django's, or an engine's.
+        "vars(base)",
+        "vars(value)",
         "instance._state",
         "sys._getframe",
         "wrapper._thread_ident",

@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 from django.contrib.gis.db.backends.postgis import base as postgis
-from django.contrib.gis.db.backends.postgis.schema import PostGISSchemaEditor
 
-from .. import base, schema
-
-
-class _SchemaEditor(schema.DatabaseSchemaEditor, PostGISSchemaEditor):
-    pass
+from .. import base
 
 
-# PostGIS comes first, so that it registers its geometry adapters on each connection that is borrowed.
 class DatabaseWrapper(postgis.DatabaseWrapper, base.DatabaseWrapper):
     """GeoDjango's backend, with a pool for each alias. Set ``ENGINE`` to ``"syncpool.django.postgis"``.
 
@@ -22,5 +16,3 @@ class DatabaseWrapper(postgis.DatabaseWrapper, base.DatabaseWrapper):
     :param settings_dict: The alias's entry in ``DATABASES``.
     :param alias: Its key there.
     """
-
-    SchemaEditorClass = _SchemaEditor
