@@ -1,8 +1,9 @@
-"""Runs Django's own tests on our engine, and those that fail there on Django's.
+"""Runs Django's own tests with the pool, and those that fail there without it.
 
-    python -m testbed.django_suite [VERSION] [--postgis] [--suites NAME ...]
+    python -m testbed.django_suite [VERSION] [--engine] [--postgis] [--suites NAME ...]
 
-It fails if a test passes only on Django's engine. Django's files stay in a temporary folder.
+The pool comes from INSTALLED_APPS, or with --engine from our ENGINE.
+It fails if a test passes only without the pool. Django's files stay in a temporary folder.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ EXCUSED = {
     "backends.postgresql.tests.Tests.test_pooling_health_checks": "reads psycopg_pool's private _check",
     "backends.postgresql.tests.Tests.test_pool_check_can_be_overridden": "reads the same _check",
     "backends.postgresql.tests.Tests.test_pooling_not_support_persistent_connections": (
-        "expects the wording of Django's own error"
+        "expects CONN_MAX_AGE to be refused"
     ),
 }
 
@@ -83,7 +84,7 @@ def fetch(version: str | None, folder: Path) -> Path:
     return folder / archive.name.removesuffix(".tar.gz")
 
 
-def run(source: Path, server: Server, engine: str, labels: Sequence[str]) -> Outcome:
+def run(source: Path, server: Server, engine: str, labels: Sequence[str], has_app: bool = False) -> Outcome:
     folder = source.parent
     login = {"USER": "postgres", "PASSWORD": server.password, "HOST": server.host, "PORT": server.port}
     settings = {
@@ -94,10 +95,13 @@ def run(source: Path, server: Server, engine: str, labels: Sequence[str]) -> Out
     }
     if source.name.lower().startswith("django-5."):
         settings["DEFAULT_AUTO_FIELD"] = "django.db.models.AutoField"
-    module = f"settings_{engine.replace('.', '_')}"
-    (folder / f"{module}.py").write_text("".join(f"{name} = {value!r}\n" for name, value in settings.items()))
+    module = f"settings_{engine.replace('.', '_')}_{has_app}"
+    lines = [f"{name} = {value!r}" for name, value in settings.items()]
+    if has_app:  # runtests.py replaces INSTALLED_APPS with this list
+        lines += ["import __main__", f"__main__.ALWAYS_INSTALLED_APPS.append({OURS!r})"]
+    (folder / f"{module}.py").write_text("\n".join(lines))
     path = os.pathsep.join(map(str, [source, folder, folder / "needs", ROOT]))
-    say(f"running on {engine}: {' '.join(labels)}")
+    say(f"running on {engine}{' with the app' * has_app}: {' '.join(labels)}")
     done = subprocess.run(
         [sys.executable, "runtests.py", "--noinput", "--parallel=1", f"--settings={module}", *labels],
         cwd=source / "tests",
@@ -118,22 +122,24 @@ def main() -> int:
     parser.add_argument(
         "--postgis", action="store_true", help="run GeoDjango's tests, on the PostGIS engines"
     )
+    parser.add_argument("--engine", action="store_true", help="name our ENGINE, and install no app")
     parser.add_argument("--suites", nargs="+", metavar="NAME")
     arguments = parser.parse_args()
     engine, stock_engine = (OURS_POSTGIS, STOCK_POSTGIS) if arguments.postgis else (OURS, STOCK)
+    engine = engine if arguments.engine else stock_engine
     suites = arguments.suites or (["gis_tests"] if arguments.postgis else SUITES)
     if arguments.version and not re.fullmatch(r"\d+(\.\d+){0,2}", arguments.version):
         parser.error(f"the version must be like 5.2 or 5.2.1, not {arguments.version!r}")
     with tempfile.TemporaryDirectory(prefix="django-suite-") as folder, new_server() as server:
         source = fetch(arguments.version, Path(folder))
-        ours = run(source, server, engine, suites)
+        ours = run(source, server, engine, suites, has_app=not arguments.engine)
         stock = run(source, server, stock_engine, sorted(ours.failures)).failures if ours.failures else {}
     regressions = sorted(ours.failures.keys() - stock.keys() - EXCUSED.keys())
     for label in regressions:
         print(ours.failures[label])
-    print(f"{source.name} on {engine}. {ours.summary}")
+    print(f"{source.name} on {engine}, pooled. {ours.summary}")
     for label in sorted(ours.failures):
-        verdict = "fails on Django's engine too" if label in stock else EXCUSED.get(label, "REGRESSION")
+        verdict = "fails without the pool too" if label in stock else EXCUSED.get(label, "REGRESSION")
         print(f"  {label}: {verdict}")
     print(f"{len(regressions)} regressions")
     return 1 if regressions else 0

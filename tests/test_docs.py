@@ -70,7 +70,7 @@ def test_django_accepts_the_checklists_settings(server):
 import django, django.conf, django.core.handlers.wsgi, django.db
 DATABASES["default"].update(HOST={server.host!r}, PORT={server.port}, NAME="postgres")
 DATABASES["default"].update(USER="postgres", PASSWORD={server.password!r})
-django.conf.settings.configure(DATABASES=DATABASES, MIDDLEWARE=MIDDLEWARE)
+django.conf.settings.configure(INSTALLED_APPS=INSTALLED_APPS, DATABASES=DATABASES, MIDDLEWARE=MIDDLEWARE)
 django.setup()
 django.core.handlers.wsgi.WSGIHandler()  # loads the middleware
 print(django.db.connection.pool.query("show statement_timeout"))

@@ -19,6 +19,7 @@ from django.urls import path
 from .entries import get
 
 settings.configure(ROOT_URLCONF=__name__, ALLOWED_HOSTS=["localhost"], LOGGING_CONFIG=None, TIME_ZONE="UTC")
+settings.INSTALLED_APPS = ["syncpool.django"]
 django.setup()
 _application = WSGIHandler()
 settings.MIDDLEWARE = ["syncpool.django.middleware.StreamingMiddleware"]

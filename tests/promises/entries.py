@@ -187,7 +187,7 @@ class Django(App):
         settings = dict(options["settings"])
         address = conninfo_to_dict(self.route.conninfo)
         database = {name.upper(): address.pop(name) for name in ("user", "password", "host", "port")}
-        database |= {"ENGINE": "syncpool.django", "NAME": address.pop("dbname")}
+        database |= {"ENGINE": "django.db.backends.postgresql", "NAME": address.pop("dbname")}
         database |= {"ATOMIC_REQUESTS": not self.autocommit, "TIME_ZONE": settings.pop("TimeZone", None)}
         pool = {**options, "settings": settings, "command_settings": self.loan_settings}
         self.site.use_database({**database, "OPTIONS": {**address, "pool": pool}})

@@ -7,7 +7,7 @@ _address = conninfo_to_dict(os.environ["DATABASE_URL"])
 
 DATABASES = {
     "default": {
-        "ENGINE": "syncpool.django",
+        "ENGINE": "django.db.backends.postgresql",
         "NAME": _address.pop("dbname", ""),
         "USER": _address.pop("user", ""),
         "PASSWORD": _address.pop("password", ""),
@@ -30,7 +30,7 @@ DATABASES = {
 
 SECRET_KEY = secrets.token_hex()  # the shop signs nothing
 ALLOWED_HOSTS = ["localhost", "127.0.0.1"]
-INSTALLED_APPS = ["storefront"]
+INSTALLED_APPS = ["syncpool.django", "storefront"]
 MIDDLEWARE = ["syncpool.django.middleware.OverloadMiddleware"]
 ROOT_URLCONF = "storefront.urls"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
