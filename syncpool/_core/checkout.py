@@ -27,8 +27,10 @@ POOL_DEFAULT: Any = object()
 #: Libraries that borrow on an application's behalf, and the servers and helpers that call those.
 _INTERMEDIARIES = frozenset(
     {"syncpool", "django", "rest_framework", "asgiref", "flask", "flask_sqlalchemy", "werkzeug", "sqlalchemy"}
-    | {"gunicorn", "gevent", "contextlib", "functools", "threading", "concurrent"}
+    | {"gunicorn", "gevent", "contextlib", "functools", "threading", "concurrent", "cachalot"}
 )
+#: The methods through which a Django engine borrows, whoever has written it.
+_ENGINE_HOOKS = ("get_new_connection", "ensure_connection", "_cursor")
 
 
 def calling_frame() -> FrameType:
@@ -40,7 +42,9 @@ def calling_frame() -> FrameType:
 def application_frame(nearest: FrameType) -> FrameType:
     """Return the first frame, from `nearest` outwards, that is not a framework's, or else `nearest`."""
     frame: FrameType | None = nearest
-    while frame is not None and _is_intermediary(frame.f_globals.get("__name__")):
+    while frame is not None and (
+        _is_intermediary(frame.f_globals.get("__name__")) or frame.f_code.co_name in _ENGINE_HOOKS
+    ):
         frame = frame.f_back
     return frame or nearest
 
