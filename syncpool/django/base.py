@@ -132,6 +132,7 @@ class DatabaseWrapper(DjangoWrapper):
                 replicas.inherit(self.alias, self.settings_dict)
                 self._replica_of = self.settings_dict["REPLICA_OF"]
             self._has_replicas = replicas.has_replicas(self.settings_dict)
+        self._first_max_age = self.settings_dict.get("CONN_MAX_AGE", 0)
         requests.install()
 
     @property  # type: ignore[override]
@@ -251,7 +252,7 @@ class DatabaseWrapper(DjangoWrapper):
         self._cursors.clear()
         if not self._is_pooled():
             return super().connect()
-        self.check_engine()
+        self._check_engine()
         try:
             super().connect()
             if self._borrower is None:
@@ -263,7 +264,7 @@ class DatabaseWrapper(DjangoWrapper):
             raise
         state.forget_traces(self.connection)  # the receivers of `connection_created` run for each loan
 
-    def check_engine(self) -> None:
+    def _check_engine(self) -> None:
         """Refuse an engine that has its own driver or its own pool."""
         engine = type(self)
         if engine.Database is not DatabaseWrapper.Database or DjangoWrapper.Database is not psycopg:
@@ -416,8 +417,8 @@ class DatabaseWrapper(DjangoWrapper):
 
     def close_if_unusable_or_obsolete(self) -> None:
         self._forget_inherited()
-        # ``CONN_MAX_AGE`` is for the pool, but code that turns it on while that runs means to keep its loan.
-        if self._entry is None or (self.settings_dict["CONN_MAX_AGE"] != 0 and self._entry.max_age == 0):
+        # ``CONN_MAX_AGE`` is for the pool, but code that turns it on at run time means to keep its loan.
+        if self._borrower is None or (self._first_max_age == 0 and self.settings_dict["CONN_MAX_AGE"] != 0):
             super().close_if_unusable_or_obsolete()
         elif self.connection is not None and (threads.is_in_request() or not self._holds_between_jobs()):
             self.close()

@@ -23,7 +23,7 @@ def check_databases(**kwargs: object) -> list[checks.CheckMessage]:
             if isinstance(wrapper.creation, DatabaseCreation):
                 errors += _check_backups(wrapper)
                 if wrapper._is_pooled():
-                    wrapper.check_engine()
+                    wrapper._check_engine()
                     config.check_settings(wrapper)
         except ImproperlyConfigured as error:
             # Another engine's trouble, such as a missing driver, matters only once that alias is used.

@@ -37,7 +37,6 @@ class Entry:
 
     def __init__(self, wrapper: DatabaseWrapper, params: Params, ask: Callable[[Any], Params]) -> None:
         self.source, self.used_at = wrapper.settings_dict, Clock.now()
-        self.max_age = wrapper.settings_dict.get("CONN_MAX_AGE", 0)
         frozen = type(wrapper)(_snapshot(wrapper.settings_dict), wrapper.alias)
         vars(frozen).update(timezone=wrapper.timezone, timezone_name=wrapper.timezone_name)
         self.settings, self.key, self.params = _settings(frozen), _key(params), dict(params)

@@ -171,9 +171,15 @@ def test_cachalot_caches_and_invalidates(server, scratch):
         assert connection.pool.metrics().checkouts == before
         with transaction.atomic():
             ContentType.objects.create(app_label="shop", model="order")
+        connection.close()
         assert ContentType.objects.count() == count + 1
+        assert "borrowed at <string>" in str(error_of(connection.pool.getconn, 0))
     """
-    run_app(program, database(server, NAME=scratch), apps=["django.contrib.contenttypes", "cachalot"])
+    run_app(
+        program,
+        database(server, {"max_size": 1}, NAME=scratch),
+        apps=["django.contrib.contenttypes", "cachalot"],
+    )
 
 
 def test_reset_db_makes_the_database_anew(server, scratch):

@@ -112,6 +112,18 @@ def test_a_rotating_password_keeps_its_pool_and_reaches_the_pools_own_connects(s
     run(body, program, database(server, {"max_size": 1}, USER=role, PASSWORD=""))
 
 
+def test_a_timeout_names_the_applications_line_and_not_the_engines(server, run):
+    program = """
+        def report():
+            local.params = {}
+            connection.cursor().close()
+
+        report()
+        assert " in report" in str(error_of(connection.pool.getconn, 0))
+    """
+    run(CHOOSING_LATE, program, database(server, {"max_size": 1}))
+
+
 def test_pools_are_bounded_and_unused_ones_are_closed(server, run):
     program = """
         import logging
@@ -199,12 +211,12 @@ def test_an_engine_may_name_djangos_class_and_have_options_of_its_own(server, ru
 
 def test_an_engines_creation_and_schema_editor_combine_with_ours(server, table, run):
     body = """
-        from django.db.backends.postgresql import creation, schema
+        from django.db.backends.postgresql.base import DatabaseCreation, DatabaseSchemaEditor
 
-        class SchemaEditorClass(schema.DatabaseSchemaEditor):
+        class SchemaEditorClass(DatabaseSchemaEditor):
             sql_delete_table = "select 'own'"
 
-        class Creation(creation.DatabaseCreation):
+        class Creation(DatabaseCreation):
             def _get_test_db_name(self):
                 return "own_name"
 
@@ -216,6 +228,8 @@ def test_an_engines_creation_and_schema_editor_combine_with_ours(server, table, 
         with connection.schema_editor() as editor:
             assert editor.sql_delete_table == "select 'own'"
             error_of(editor.execute, "select 1 / 0")  # the block still ends quietly
+        import logging
+        logging.getLogger("syncpool").addHandler(logging.NullHandler())
         real = connection.pool
         connection.creation.create_test_db(verbosity=0, autoclobber=True)
         assert sql("select current_database()") == "own_name" and real.closed

@@ -30,7 +30,7 @@ PRIVATE_USES = {
             for name in ("_is_behind", "_is_busy", "_replica_of", "_lacks_block", "_last_write")
         ),
         *(f"primary.{name}" for name in ("_entry_for", "_final_params")),
-        *(f"wrapper.{name}" for name in ("_is_pooled", "_set_up")),
+        *(f"wrapper.{name}" for name in ("_check_engine", "_is_pooled", "_set_up")),
         "copy(wrapper)._final_params",
         "self._primary()._present_entry",
         "vars(self)",
