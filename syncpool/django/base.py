@@ -440,6 +440,10 @@ class DatabaseWrapper(DjangoWrapper):
                 ) from error
             return False
 
+    def close_if_health_check_failed(self) -> None:
+        if not self.health_check_done:  # the parent class would first look for a pool, at each cursor
+            super().close_if_health_check_failed()
+
     def ensure_timezone(self) -> bool:
         """Set the zone of the present connection. Later ones come from a pool that is made for it."""
         return self.connection is not None and self._configure_timezone(self.connection)
