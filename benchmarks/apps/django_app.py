@@ -44,12 +44,12 @@ elif PRODUCTION:
     # In autocommit mode the tenant is set for the session, so it must be cleared before the next loan.
     pool.update(max_size=10, timeout=2, reset=partial(reset, sql=b"reset app.tenant"))
     options["options"] = BY_HAND
-engine = "syncpool.django" if OURS else "django.db.backends.postgresql"
 settings.configure(
     ALLOWED_HOSTS=["127.0.0.1"],
+    INSTALLED_APPS=["syncpool.django"] if OURS else [],
     DATABASES={
         "default": {
-            "ENGINE": engine,
+            "ENGINE": "django.db.backends.postgresql",
             "NAME": options.pop("dbname"),
             "OPTIONS": options,
             "CONN_HEALTH_CHECKS": SAFE,

@@ -26,8 +26,10 @@ POOL_DEFAULT: Any = object()
 #: Libraries that borrow on an application's behalf, and the servers and helpers that call those.
 _INTERMEDIARIES = frozenset(
     {"syncpool", "django", "rest_framework", "asgiref", "flask", "flask_sqlalchemy", "werkzeug", "sqlalchemy"}
-    | {"gunicorn", "gevent", "contextlib", "functools", "threading", "concurrent"}
+    | {"gunicorn", "gevent", "contextlib", "functools", "threading", "concurrent", "cachalot"}
 )
+#: The methods through which a Django engine borrows, whoever has written it.
+_ENGINE_HOOKS = ("get_new_connection", "ensure_connection", "_cursor")
 _MOST_MODULES = 4096
 #: Whether each module that has been met is one of those.
 _is_intermediary: dict[object, bool] = {}
@@ -47,7 +49,7 @@ def application_frame(nearest: FrameType) -> FrameType:
             is_passed = str(module).partition(".")[0] in _INTERMEDIARIES
             if len(_is_intermediary) < _MOST_MODULES:
                 _is_intermediary[module] = is_passed
-        if not is_passed:
+        if not (is_passed or frame.f_code.co_name in _ENGINE_HOOKS):
             return frame
         frame = frame.f_back
     return nearest

@@ -55,7 +55,9 @@ class Record(_ConnectionRecord):
                 self._set_up(conn)
             finally:
                 loan.is_apart = False
-            if loan.is_sandbox:  # it starts in a transaction, and is no pattern for loans outside rolled_back()
+            if (
+                loan.is_sandbox
+            ):  # it starts in a transaction, and is no pattern for loans outside rolled_back()
                 self._attributes = None
         else:
             template.apply(conn, self._attributes)

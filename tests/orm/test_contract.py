@@ -521,6 +521,7 @@ def test_a_hook_can_use_the_connection_of_a_commit_that_has_failed(make_engine):
             session.commit()
     assert seen == [False]
 
+
 def test_use_settings_leaves_what_a_checkout_listener_has_set_over_a_connect_listeners(make_engine):
     engine = make_engine()
     event.listen(engine, "connect", lambda conn, record: conn.execute("set app.tenant = 0"))
