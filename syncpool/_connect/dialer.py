@@ -6,19 +6,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from psycopg.pq.abc import PGconn
+
 from .._config.conninfo import has_own_connect
 from .._config.options import Options
-from .._runtime.bounded import BoundedCall
+from .._runtime.bounded import BoundedCalls
 from .._runtime.clock import Clock
 from .._session.session import Session
 from ..errors import ConnectionRejected
 from . import connect
-from .login import Logins, SetUp
+from .login import Logins
 from .naming import with_name
 from .target import Target, build_target
 
 #: Is told when the login has succeeded, and the set-up begins.
-OnLogin = Callable[[SetUp], object]
+OnLogin = Callable[[PGconn], object]
 #: Sees a session before anything is set on it, and raises if its server won't do.
 Admit = Callable[[Session], object]
 
@@ -28,14 +30,14 @@ class Dialer:
         self._options = options
         self._name = name
         self._logins = Logins(options)
-        what = "the function given as `conninfo` or `kwargs`"
-        self._arguments = BoundedCall(what, partial(_read_arguments, options), options)
+        self._calls = BoundedCalls("syncpool-call", options.timeout)
 
     def read_target(self) -> Target:
         """Return the arguments for a connect. Where threads can start, this has a time limit."""
         options, began = self._options, Clock.now()
         if callable(options.conninfo) or callable(options.kwargs):
-            arguments = self._arguments.call(options.max_size)
+            what = "the function given as `conninfo` or `kwargs`"
+            arguments = self._calls.call(what, partial(_read_arguments, options), what, options.max_size)
         else:
             arguments = _read_arguments(options)
         try:
@@ -68,7 +70,7 @@ class Dialer:
         conn = origin.connect() if origin is not None and origin.connect else self._logins.log_in(target)
         try:
             if on_login:
-                on_login(SetUp(conn.pgconn))
+                on_login(conn.pgconn)
             session = connect.new_session(conn, target, self._options)
             session.login_notes = None if origin is None else origin.notes
             if admit:

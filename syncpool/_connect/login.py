@@ -14,16 +14,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg.pq import TransactionStatus
-from psycopg.pq.abc import PGconn
 
 from .._config.conninfo import LIBPQ_KEYWORDS, has_own_connect
 from .._config.options import Options
 from .._runtime.backoff import jitter
-from .._runtime.bounded import BoundedCall
+from .._runtime.bounded import BoundedCalls
 from .._runtime.clock import Clock
 from .._runtime.locks import new_lock
-from .._runtime.sockets import Socket
 from .._session.configuring import connect_recording
 from ..errors import ConnectionRejected, one_line
 from . import addresses, refusals
@@ -48,31 +45,15 @@ class LoginPaused(LoginRefused):
     """No login was tried, because that pause is still running."""
 
 
-class SetUp:
-    """A connection that has logged in and is being set up, as other threads may see it."""
-
-    def __init__(self, pgconn: PGconn) -> None:
-        self.socket = Socket(pgconn.socket)
-        self._link = pgconn
-        self._began = Clock.now()
-
-    def is_stuck(self, began_before: float) -> bool:
-        """Return whether it began before then, and is in Python code.
-
-        A running statement doesn't count. It has its own limit, and would outlive a cut on the server.
-        """
-        return self._began < began_before and self._link.transaction_status != TransactionStatus.ACTIVE
-
-
 class Logins:
     """Makes the logins of one pool in one process, and keeps what they have shown."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
+        self._lookups = BoundedCalls("syncpool-call", options.timeout)
         self._lock = new_lock()
         # The lock guards all that follows.
         self._pauses: dict[Where, LoginPause] = {}
-        self._lookups: dict[Address, BoundedCall[list[Address]]] = {}
 
     def end_pauses(self) -> None:
         """Let every address be tried again at once."""
@@ -120,10 +101,8 @@ class Logins:
                     yield {"host": address.host, "hostaddr": address.ip, "port": address.port, **wanted}
 
     def _look_up(self, entry: Address) -> list[Address]:
-        new = BoundedCall(f"the lookup of {entry.host!r}", partial(addresses.look_up, entry), self._options)
-        with self._lock:
-            lookup = _record(self._lookups, entry, new)
-        return lookup.call(self._options.max_size)
+        what = f"the lookup of {entry.host!r}"
+        return self._lookups.call(entry, partial(addresses.look_up, entry), what, self._options.max_size)
 
     def _log_in_unless_paused(self, target: Target, route: dict[str, str]) -> psycopg.Connection[Any]:
         where = tuple((target.effective | route).get(key, "") for key in ("host", "hostaddr", "port"))

@@ -15,11 +15,11 @@ from .._connect.addresses import Address
 from .._connect.target import Target
 from .._pool.source import PoolLink
 from .._runtime import fork, threads
+from .._runtime.bounded import BoundedCalls, Run, outcome_of
 from .._runtime.clock import Clock
 from .._runtime.worker import Worker
 from .silence import STALL, SilenceWatch
 from .stalls import Stalls
-from .tasks import Task, Tasks, outcome_of
 from .topology import READ_CONNINFO, Call, Topology
 from .tracker import PrimaryTracker
 
@@ -70,7 +70,7 @@ class PrimaryMonitor:
         self._worker = Worker(pool.reporter.thread_name("monitor"), self, PrimaryMonitor._step)
         # Only the monitor's thread uses these.
         self._topology = Topology(pool.dialer, tracker.selector)
-        self._tasks = Tasks(pool.reporter.thread_name("check"), self._worker.inbox.put)
+        self._calls = BoundedCalls(pool.reporter.thread_name("check"))
         self.stalls = Stalls(pool, tracker.selector, self._topology, self._worker.inbox.put)
         self._requests: list[_Request] = []
         self._is_alarmed = False
@@ -151,11 +151,11 @@ class PrimaryMonitor:
         elif topology.has_news or self.findings.is_pending:  # answers that came after their round
             if self.findings.listed != topology.listed():
                 self._gather(topology.probes)
-            self._conclude(topology, self.findings.generation, bool(self._tasks.running))
+            self._conclude(topology, self.findings.generation, bool(self._calls.running))
         if is_searching and now >= self._probed_at + QUICK:  # no connects: the pool's backoff paces those
             self._probed_at = now
-            for call in topology.probes(connected_only=True):
-                self._tasks.start(*call)
+            for key, call in topology.probes(connected_only=True):
+                self._calls.start(key, call, self._worker.inbox.put)
         if not is_in_use:
             topology.close_probes()
         wake_at = round_due() if is_in_use or self._is_alarmed else now + self._interval
@@ -183,7 +183,7 @@ class PrimaryMonitor:
         self._gather(
             lambda: [*reading, *topology.lookups(), *topology.probes(for_a_connect=self._has_target())]
         )
-        self._conclude(topology, generation, bool(self._tasks.running))
+        self._conclude(topology, generation, bool(self._calls.running))
         ended_at = min(Clock.now(), started_at + 2 * ROUND_TIME)  # any later, and the process was frozen
         self.fresh_until = max(started_at + self._interval, ended_at) + self._slack
         self._answer_requests()
@@ -191,13 +191,13 @@ class PrimaryMonitor:
     def _gather(self, calls: Callable[[], Iterable[Call]]) -> None:
         """Make each call once, and those that the answers lead to. One that hung earlier isn't waited for."""
         deadline = Clock.now() + min(ROUND_TIME, max(self._pool.options.timeout / 2, QUICK))
-        begun: dict[Hashable, Task | None] = {}
+        begun: dict[Hashable, Run | None] = {}
         while not (self._pool.state.closed or self._topology.has_seen_promotion()):
             for key, call in calls():
                 if key not in begun:
-                    begun[key] = self._tasks.start(key, call)
+                    begun[key] = self._calls.start(key, call, self._worker.inbox.put)
             left = deadline - Clock.now()
-            if left <= 0 or not any(task in self._tasks.running for task in begun.values()):
+            if left <= 0 or not any(run in self._calls.running for run in begun.values()):
                 return
             try:
                 self._receive(threads.next_message(self._worker.inbox, min(left, QUICK), fork.process_mark()))
@@ -222,10 +222,10 @@ class PrimaryMonitor:
             self._is_alarmed = True
         elif message is _REST:
             self._used_at, self._loans = -math.inf, self._pool.state.snapshot().counters.loans
-        elif isinstance(message, Task) and isinstance(message.key, SilenceWatch):
+        elif isinstance(message, Run) and isinstance(message.key, SilenceWatch):
             self.stalls.finish(message)
-        elif isinstance(message, Task):
-            if self._tasks.finish(message):
+        elif isinstance(message, Run):
+            if self._calls.finish(message):
                 self._topology.record(message.key, message.outcome)
         elif isinstance(message, _Request):
             self._requests.append(message)

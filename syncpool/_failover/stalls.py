@@ -5,19 +5,16 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from functools import partial
 
-from .._connect.dialer import Dialer
 from .._connect.server import Identity
-from .._connect.target import Target
+from .._connect.side import SideConnection
 from .._pool.records import Entry
 from .._pool.source import PoolLink
+from .._runtime.bounded import BoundedCalls, Run
 from .._runtime.clock import Clock
 from .._session.session import Session
-from .probe import HostProbe
 from .selector import Primary, PrimarySelector
 from .silence import MIN_SILENCE, SilenceWatch
-from .tasks import Task, Tasks
 from .topology import Topology
 
 
@@ -25,7 +22,7 @@ class Stalls:
     """Only the monitor's thread uses it, except where a member says."""
 
     def __init__(
-        self, pool: PoolLink, selector: PrimarySelector, topology: Topology, deliver: Callable[[Task], object]
+        self, pool: PoolLink, selector: PrimarySelector, topology: Topology, deliver: Callable[[Run], object]
     ) -> None:
         #: Why loans aren't coming back, if a server is to blame. Any thread may read it.
         self.explanation = ""
@@ -34,7 +31,8 @@ class Stalls:
         self._pool = pool
         self._selector = selector
         self._topology = topology
-        self._tasks = Tasks(pool.reporter.thread_name("check"), deliver)
+        self._deliver = deliver
+        self._calls = BoundedCalls(pool.reporter.thread_name("check"))
         self._logins: weakref.WeakKeyDictionary[Session, tuple[Primary, float]] = weakref.WeakKeyDictionary()
         self._watches: dict[tuple[int, str], SilenceWatch] = {}
 
@@ -55,7 +53,8 @@ class Stalls:
             watch.update(entries, now, is_left=is_left)
             if watch.begin_probe(now):
                 target = self._topology.target_for(watch.server.address, watch.server)
-                if self._tasks.start(watch, partial(_identify, pool.dialer, target)) is None:
+                probe = self._topology.probe(SideConnection(keeps_session=False), target)
+                if self._calls.start(watch, probe, self._deliver) is None:
                     watch.end_probe(RuntimeError("no thread could be started"), now)
             if not is_left:
                 self.is_primary_suspect = watch.is_suspect
@@ -65,11 +64,11 @@ class Stalls:
                 pool.wake_maintenance()
         self.explanation = next(filter(None, (watch.describe(now) for watch in self._watches.values())), "")
 
-    def finish(self, task: Task) -> None:
+    def finish(self, run: Run) -> None:
         """Take in the outcome of a probe."""
-        watch, outcome = task.key, task.outcome
+        watch, outcome = run.key, run.outcome
         assert isinstance(watch, SilenceWatch) and isinstance(outcome, (Identity, Exception))
-        self._tasks.finish(task)
+        self._calls.finish(run)
         watch.end_probe(outcome, Clock.now())
         if isinstance(outcome, Identity) and not outcome.is_same_server(watch.server.identity):
             self._topology.record(("probe", watch.server.address), outcome)
@@ -90,11 +89,3 @@ class Stalls:
     def _silence_limit(self, login_time: float) -> float:
         # A probe waits in a pooler's queue, so there its silence proves nothing.
         return math.inf if self._pool.options.route.has_pooler else max(MIN_SILENCE, 2 * login_time)
-
-
-def _identify(dialer: Dialer, target: Target) -> Identity:
-    probe = HostProbe(dialer)
-    try:
-        return probe.ask(target)
-    finally:
-        probe.close()

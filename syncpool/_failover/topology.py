@@ -10,15 +10,17 @@ from functools import partial
 
 import psycopg
 
-from .._connect import addresses
+from .._connect import addresses, server
 from .._connect.addresses import Address
 from .._connect.dialer import Dialer
 from .._connect.server import STANDBY, Identity
+from .._connect.side import SideConnection
 from .._connect.target import Target
+from .._pool.validation import MAX_PROBE_TIMEOUT
 from .._runtime.backoff import REJECTED_REFILL_DELAY
 from .._runtime.clock import Clock
+from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
-from .probe import HostProbe
 from .selector import Primary, PrimarySelector
 
 Call = tuple[Hashable, Callable[[], object]]
@@ -39,7 +41,7 @@ class Topology:
         self._answers: dict[Address, list[Address]] = {}
         #: The last that was heard of each name or server, and when.
         self._last: dict[Address, tuple[Identity | Exception, float]] = {}
-        self._probes: dict[Address, HostProbe] = {}
+        self._probes: dict[Address, SideConnection] = {}
         self._had_primary = False
 
     def aim(self, target: Target) -> None:
@@ -72,8 +74,8 @@ class Topology:
         self._had_primary = trusted is not None
         # Only a new login can see that a read-only database has been made writable again.
         if trusted and trusted.identity.refusal and not connected_only:
-            probe = self._probes.setdefault(trusted.address, HostProbe(self._dialer))
-            yield ("probe", trusted.address), partial(probe.ask, self.target_for(trusted.address, last))
+            side = self._probes.setdefault(trusted.address, SideConnection())
+            yield ("probe", trusted.address), self.probe(side, self.target_for(trusted.address, last))
         for address in candidates if len(candidates) > 1 else ():
             if trusted and address == trusted.address:
                 continue
@@ -82,9 +84,19 @@ class Topology:
             is_costly = self._is_rejected(address) or (trusted and self._is_alias(address, trusted))
             if is_costly and not is_urgent and Clock.now() < self._last[address][1] + REJECTED_REFILL_DELAY:
                 continue
-            probe = self._probes.setdefault(address, HostProbe(self._dialer))
-            if probe.is_connected or not connected_only:
-                yield ("probe", address), partial(probe.ask, self.target_for(address, last))
+            side = self._probes.setdefault(address, SideConnection())
+            if side.is_connected or not connected_only:
+                yield ("probe", address), self.probe(side, self.target_for(address, last))
+
+    def probe(self, side: SideConnection, target: Target) -> Callable[[], Identity]:
+        """Return a call that asks what server is at `target`. Any thread may make it."""
+
+        def identify(session: Session) -> Identity:
+            if session.probe_sql:  # it has answered before
+                return server.ask(session, Clock.now() + MAX_PROBE_TIMEOUT)
+            return server.identify(session, Clock.now() + target.connect_timeout)
+
+        return partial(side.ask, identify, partial(self._dialer.open_bare, target))
 
     @property
     def has_news(self) -> bool:
@@ -93,7 +105,7 @@ class Topology:
     def has_seen_promotion(self) -> bool:
         return any(map(self._selector.is_promotion, self._news.values()))
 
-    def has_no_rival(self, server: Identity) -> bool:
+    def has_no_rival(self, chosen: Identity) -> bool:
         """Return whether every other server has just said that it is a standby, or a former primary.
 
         A switchover leaves the old primary read-only, so a server that can't be asked may have replaced it.
@@ -106,7 +118,7 @@ class Topology:
                 return False
             is_recent = Clock.now() < self._last[address][1] + RECENT
             is_other = heard.refusal == STANDBY or self._selector.is_stale(heard)
-            return heard.is_same_server(server) or (is_recent and is_other)
+            return heard.is_same_server(chosen) or (is_recent and is_other)
 
         is_resolved = all(map(self._addresses_of, self._entries))
         return is_resolved and (len(candidates) == 1 or all(map(is_no_rival, candidates)))

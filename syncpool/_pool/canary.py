@@ -11,18 +11,20 @@ from contextlib import suppress
 
 from .._connect import addresses
 from .._connect.addresses import Address
+from .._connect.side import SideConnection
 from .._runtime import threads
 from .._runtime.clock import Clock
 from .._session import protocol
+from .._session.session import Session
 from .connector import Connector
 
-#: An answer may trail one that was asked_at for later by this much, as they come from different backends.
+#: An answer may trail one that was asked for later by this much, as they come from different backends.
 OVERTAKING_MARGIN = 0.25
 POLL = 0.1
 
 
 class Canary:
-    """One short-lived connection, outside `max_size`, that logs in and pings on a thread of its own."""
+    """The times of one login and one ping, which a side connection makes on a thread of its own."""
 
     def __init__(self, connector: Connector, address: Address, login_timeout: float) -> None:
         self._address = address
@@ -51,24 +53,24 @@ class Canary:
         self.is_running = True
         try:
             with suppress(Exception):  # a refusal comes from a pooler that is alive
-                self._ping()
+                SideConnection(keeps_session=False).ask(self._ping, self._log_in)
         finally:
             self.is_running = False
 
-    def _ping(self) -> None:
-        connector = self._connector
-        target = addresses.aimed(connector.dialer.read_target(), self._address)
+    def _log_in(self) -> Session:
+        dialer = self._connector.dialer
+        target = addresses.aimed(dialer.read_target(), self._address)
         self._login_began = Clock.now()
         try:
-            session = connector.dialer.open_bare(target)
+            return dialer.open_bare(target)
         finally:
             self._login_ended = Clock.now()
-        try:
-            session.send(b"")
-            while not connector.state.closed and Clock.now() < self.started_at + connector.options.timeout:
-                with suppress(protocol.NoAnswer):
-                    session.drain_pending(Clock.now() + POLL)
-                    self._answered = Clock.now()
-                    return
-        finally:
-            session.close()
+
+    def _ping(self, session: Session) -> None:
+        connector = self._connector
+        session.send(b"")
+        while not connector.state.closed and Clock.now() < self.started_at + connector.options.timeout:
+            with suppress(protocol.NoAnswer):
+                session.drain_pending(Clock.now() + POLL)
+                self._answered = Clock.now()
+                return

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 
 import psycopg
+from psycopg.pq import TransactionStatus
+from psycopg.pq.abc import PGconn
 
 from .._config.options import Options
 from .._connect.dialer import Dialer
@@ -16,14 +18,15 @@ from .._connect.login import LoginPaused, LoginRefused
 from .._connect.target import CONNECT_TIMEOUT
 from .._runtime import fork, gevent, threads
 from .._runtime.backoff import jitter
+from .._runtime.bounded import MAX_STUCK
 from .._runtime.clock import Clock
+from .._runtime.sockets import Socket
 from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
 from ..events import CloseReason, EventKind, logger
 from .breaker import CircuitBreaker, ConnectFailure
 from .records import Attempt, Entry, Reserved, Waiter
 from .reporter import Reporter
-from .set_ups import SetUps
 from .source import PoolLink, SourceFactory
 from .state import PoolState
 
@@ -31,6 +34,10 @@ from .state import PoolState
 LIFETIME_JITTER = 0.1
 #: While an address is left alone after a refusal, callers have the credentials read again this often.
 REREAD_DELAY = 0.1
+#: Python code may take twice the pool's `timeout` to set a connection up, and at least this long.
+MIN_SET_UP_TIME = 5.0
+#: That doubles whenever a set-up is cut, up to this factor, so that one which is only slow gets to its end.
+MAX_SET_UP_FACTOR = 8
 
 
 class Connector:
@@ -59,7 +66,11 @@ class Connector:
             PoolLink(options, reporter, self.state, self.dialer, wake_maintenance, end_backoff)
         )
         self._on_long_outage = on_long_outage
-        self._set_ups = SetUps(self.state, options.timeout)
+        #: The connects that are being set up. Whichever thread pops one decides its fate, so there is no lock.
+        self._set_ups: dict[Attempt, tuple[PGconn, Socket, float]] = {}
+        #: Attempts that have logged in and whose threads have not come back, whether they were cut or not.
+        self._logged_in: set[Attempt] = set()
+        self._set_up_factor = 1
         self._threads: set[threading.Thread] = set()
         #: Ends the pause of the connects that are waiting out a backoff.
         self._go = threading.Event()
@@ -70,8 +81,8 @@ class Connector:
         Return False if one is called for, and this process may start no thread.
         """
         state = self.state
-        if stuck := self._set_ups.cut_one_if_needed(floor):
-            self._failed(stuck[0], psycopg.OperationalError(stuck[1]), Clock.now())
+        if self._set_ups:
+            self._cut_stuck_set_up(floor)
         while state.size < state.max_size:
             attempt, now = Attempt(CONNECT_TIMEOUT), Clock.now()
             try:
@@ -96,15 +107,15 @@ class Connector:
         try:
             target = self.dialer.read_target()
             attempt.expect_by(Clock.now() + target.connect_limit)
-            session = self.source.open(attempt, target, partial(self._set_ups.begin, attempt))
+            session = self.source.open(attempt, target, partial(self._begin_set_up, attempt))
         except Exception as error:
-            if self._set_ups.end(attempt):
+            if self._end_set_up(attempt):
                 self._failed(attempt, error, started_at)
             return False
         except BaseException:
-            self._set_ups.end(attempt)
+            self._end_set_up(attempt)
             raise
-        if not self._set_ups.end(attempt):
+        if not self._end_set_up(attempt):
             session.close()
             return False
         now = Clock.now()
@@ -222,6 +233,41 @@ class Connector:
         finally:
             state.end_connect(attempt)
             self._threads.discard(threading.current_thread())
+
+    def _begin_set_up(self, attempt: Attempt, pgconn: PGconn) -> None:
+        self._set_ups[attempt] = pgconn, Socket(pgconn.socket), Clock.now()
+        self._logged_in.add(attempt)
+
+    def _end_set_up(self, attempt: Attempt) -> bool:
+        """Return False if the set-up has been cut, which has then been reported as the attempt's failure."""
+        was_cut = self._set_ups.pop(attempt, None) is None and attempt in self._logged_in
+        self._logged_in.discard(attempt)
+        return not was_cut
+
+    def _cut_stuck_set_up(self, floor: int) -> None:
+        """Cut one connect that is stuck in Python code, such as `configure`, if its room is needed."""
+        limit = max(2 * self.options.timeout, MIN_SET_UP_TIME) * self._set_up_factor
+        # A running statement doesn't count. It has its own limit, and would outlive a cut on the server.
+        stuck = [
+            attempt
+            for attempt, (pgconn, _, began) in self._set_ups.copy().items()
+            if began < Clock.now() - limit and pgconn.transaction_status != TransactionStatus.ACTIVE
+        ]
+        if not stuck or len(self._logged_in) - len(self._set_ups) >= MAX_STUCK:
+            return
+        snapshot = self.state.snapshot()
+        size = len(snapshot.entries)
+        is_wanted = snapshot.waiting > 0 or size < max(floor, snapshot.min_size)
+        is_needed = is_wanted and size + len(snapshot.attempts) >= snapshot.max_size
+        if not is_needed or (set_up := self._set_ups.pop(stuck[0], None)) is None:
+            return
+        self._set_up_factor = min(2 * self._set_up_factor, MAX_SET_UP_FACTOR)
+        try:
+            set_up[1].shut()
+        finally:
+            self.state.end_connect(stuck[0])  # only now, or the server would see more than `max_size`
+        problem = f"`configure` has not returned after {limit:g} s. Give what it waits for a time limit."
+        self._failed(stuck[0], psycopg.OperationalError(problem), Clock.now())
 
     def _failed(self, attempt: Attempt, error: Exception, started_at: float) -> None:
         failure = ConnectFailure(

@@ -130,7 +130,8 @@ class LocalPool:
         troubles: list[Exception] = []
         try:
             conn._loan, loan, session, lent_at = None, checkout.loan, checkout.session, checkout.lent_at
-            if not (loan.is_used or self.options.reset):
+            # An unused loan has an answer pending only if a router gave it up, and no borrower has seen it.
+            if not (loan.is_used or (self.options.reset and not session.pending_result)):
                 session.borrower = session.loan = None
             elif not commit and self.state.is_locked_by_caller():
                 # A finalizer or a signal handler is returning it, and I/O under the lock would hold up all.

@@ -8,7 +8,6 @@ import queue
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import cast
 
 import psycopg
@@ -18,9 +17,10 @@ from .._connect.addresses import Address
 from .._connect.login import LoginRefused
 from .._connect.positions import Progress, ProgressReader
 from .._connect.server import STANDBY, WITHHELD, Identity
+from .._connect.side import Answer, SideConnection
 from .._failover.source import PrimarySource
 from .._pool.local import LocalPool
-from .._pool.records import Attempt
+from .._pool.records import Attempt, Reserved, Waiter
 from .._pool.validation import MAX_PROBE_TIMEOUT
 from .._runtime.backoff import REJECTED_REFILL_DELAY
 from .._runtime.clock import Clock
@@ -28,8 +28,8 @@ from .._runtime.worker import Inbox
 from .._session.protocol import NoAnswer
 from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
+from ..events import CloseReason
 from .lag import NO_HISTORY, Sample
-from .progress import ask_through_pool
 from .replica import CHECK_NOW, WENT_BACK, Replica
 
 #: The least time between checks of a replica that has yet to replay the newest sample.
@@ -41,45 +41,15 @@ _HISTORY_WITHHELD = (
 )
 
 
-class CheckConnection:
-    """The connection on which one server is asked for its WAL position, outside its pool."""
-
-    def __init__(self, connect: Callable[[], Session]) -> None:
-        self.session: Session | None = None
-        #: When the last question was sent.
-        self.asked_at = 0.0
-        self.reader = ProgressReader()
-        self._connect = connect
-
-    def progress(self, on_silence: Callable[[Exception], object]) -> Progress:
-        """Return the server's progress. If the connection fails, a new one is tried."""
-        if self.session is not None:
-            try:
-                return self._ask(self.session)
-            except psycopg.OperationalError as error:  # it may be only this connection that has gone
-                if isinstance(error, NoAnswer):
-                    on_silence(error)
-                self.close()
-        self.session = self._connect()
-        return self._ask(self.session)
-
-    def close(self) -> None:
-        if self.session is not None:
-            self.session.close()
-            self.session = None
-
-    def _ask(self, session: Session) -> Progress:
-        self.asked_at = Clock.now()
-        return self.reader.read(session, self.asked_at + MAX_PROBE_TIMEOUT)
-
-
 class Check(ABC):
     """What one of the monitor's threads does over and over. Only that thread calls these methods."""
 
-    inbox: Inbox
-    connection: CheckConnection
-    interval: float
-    _rejected_until = -math.inf
+    def __init__(self, inbox: Inbox, interval: float) -> None:
+        self.inbox = inbox
+        self.interval = interval
+        self.connection = SideConnection()
+        self._reader = ProgressReader()
+        self._rejected_until = -math.inf
 
     def run(self) -> float:
         """Check the server, and return how long to wait for the next time."""
@@ -88,7 +58,7 @@ class Check(ABC):
             try:
                 pause = self.check()
             except Exception as error:
-                self.connection.close()
+                self.connection.disconnect()
                 # A refused login has a pause of its own, which ends when the credentials change.
                 is_rejected = isinstance(error, ConnectionRejected) and not isinstance(error, LoginRefused)
                 if is_rejected or (isinstance(error, psycopg.Error) and error.sqlstate in WITHHELD):
@@ -112,12 +82,11 @@ class PrimarySampler(Check):
     """Notes the primary's WAL position over time. Any thread may read its public fields."""
 
     def __init__(self, primary: LocalPool, replicas: list[Replica], interval: float) -> None:
-        self.inbox = queue.SimpleQueue()
-        self.interval = interval
+        super().__init__(queue.SimpleQueue(), interval)
         self.source = cast(PrimarySource, primary.source)
         #: Holds the generation that the connection is good for.
         self._attempt = Attempt(0)
-        self.connection = CheckConnection(partial(self.source.open_spare, self._attempt))
+        self._can_connect = True
         self.history = NO_HISTORY
         self.tried_at = -math.inf
         #: Why the last sample could not be taken. Empty if it was.
@@ -128,8 +97,8 @@ class PrimarySampler(Check):
 
     def use_snapshots(self) -> None:
         """Sample by snapshot from now on, because a replica can give nothing else to compare."""
-        if not self.connection.reader.by_snapshot:
-            self.connection.reader.by_snapshot = True
+        if not self._reader.by_snapshot:
+            self._reader.by_snapshot = True
             self.inbox.put(CHECK_NOW)
 
     def forget_history(self) -> None:
@@ -140,16 +109,24 @@ class PrimarySampler(Check):
         if not source.monitor.is_fresh():  # reads alone don't keep the primary's name checked
             source.monitor.await_round(Clock.now() + MAX_PROBE_TIMEOUT)
         if self._attempt.generation != source.tracker.generation:
-            self.connection.close()
-        progress, asked_at = self._ask()
+            self.connection.disconnect()
+        try:
+            progress, asked_at = self.connection.ask(self._question, self._connect, self.failed)
+        except psycopg.OperationalError as error:
+            if self._can_connect or isinstance(error, ConnectionRejected):
+                raise
+            # The primary may only be out of connection slots, and then the pool's own connections still work.
+            self._attempt.renew(source.tracker.generation)
+            if (answer := self._ask_on_pooled_connection()) is None:
+                raise
+            progress, asked_at = answer
         verdict = source.observe(self._attempt.generation, progress.server, asked_at)
         if verdict.reject_reason:
             raise psycopg.OperationalError(f"the server {verdict.reject_reason}")
         self._attempt.renew(verdict.generation)
         if verdict.generation == source.tracker.generation:
-            if (
-                progress.server.started != self._server_started
-            ):  # it may have come back at an earlier position
+            # After a restart it may have come back at an earlier position.
+            if progress.server.started != self._server_started:
                 self._server_started, self.history = progress.server.started, NO_HISTORY
             self.history = self.history.extended(progress, asked_at)
             self.failure = ""
@@ -169,20 +146,42 @@ class PrimarySampler(Check):
             replica.source.inbox.put(CHECK_NOW)
         return max(0.0, started_at + pause - Clock.now())
 
-    def _ask(self) -> tuple[Progress, float]:
+    def _connect(self) -> Session:
+        self._can_connect = False
+        session = self.source.open_spare(self._attempt)
+        self._can_connect = True
+        return session
+
+    def _question(self, session: Session) -> tuple[Progress, float]:
         """Return the primary's progress, and when the question was sent."""
+        asked_at = Clock.now()
+        return self._reader.read(session, asked_at + MAX_PROBE_TIMEOUT), asked_at
+
+    def _ask_on_pooled_connection(self) -> tuple[Progress, float] | None:
+        """Ask on the next of the pool's connections to be free, ahead of any borrower. This is not a loan.
+
+        An answer that comes too late is left for the next checkout, and the connection stays in the pool.
+        """
+        pool, owner, answer = self._primary, Reserved[Session](), None
+        if not pool.state.size:
+            return None
+        deadline = Clock.now() + MAX_PROBE_TIMEOUT
+        waiter = Waiter[Session](owner, Clock.now() - pool.options.timeout)
         try:
-            return self.connection.progress(self.failed), self.connection.asked_at
-        except psycopg.OperationalError as error:
-            if self.connection.session is not None or isinstance(error, ConnectionRejected):
-                raise
-            # The primary may only be out of connection slots, and then the pool's own connections still work.
-            self._attempt.renew(self.source.tracker.generation)
-            asked_at = Clock.now()
-            read = self.connection.reader.read
-            if progress := ask_through_pool(self._primary, asked_at + MAX_PROBE_TIMEOUT, read, urgent=True):
-                return progress, asked_at
+            pool.state.enqueue(waiter)
+            if waiter.entry is None:
+                waiter.event.acquire(timeout=MAX_PROBE_TIMEOUT)
+                pool.state.withdraw(waiter)
+            entry = waiter.entry
+            is_current = entry and entry.generation == pool.state.generation
+            if entry and is_current and pool.validator.validate(waiter, deadline) is None:
+                answer = answer_or_none(self._question, entry.resource)
+            pool.connector.put_back(waiter, Clock.now())
+        except BaseException:
+            pool.state.withdraw(waiter)
+            pool.connector.cut(waiter, CloseReason.INTERRUPTED, "an exception interrupted the pool")
             raise
+        return answer
 
 
 class ReplicaCheck(Check):
@@ -196,10 +195,8 @@ class ReplicaCheck(Check):
         max_lag: float,
         on_promotion: Callable[[str, Address], object],
     ) -> None:
-        dialer = replica.local.connector.dialer
-        self.inbox = replica.source.inbox
-        self.interval = interval
-        self.connection = CheckConnection(lambda: dialer.open_bare(dialer.read_target()))
+        super().__init__(replica.source.inbox, interval)
+        self._dialer = replica.local.connector.dialer
         self._name = replica.pool.name
         self._replica = replica.source
         self._sampler = sampler
@@ -213,15 +210,10 @@ class ReplicaCheck(Check):
 
     def check(self) -> float:
         history = self._sampler.history  # a sample taken after the question would seem not to be replayed
-        self.connection.reader.by_snapshot |= history.is_of_snapshots
+        self._reader.by_snapshot |= history.is_of_snapshots
         furthest = self._replica.status.furthest  # a read may raise it during the question
-        progress = self.connection.progress(self.failed)
-        assert self.connection.session is not None
-        replica, server, address = (
-            self._replica,
-            progress.server,
-            addresses.reached(self.connection.session.pgconn),
-        )
+        progress, address = self.connection.ask(self._question, self._connect, self.failed)
+        replica, server = self._replica, progress.server
         replica.found(address, progress)
         selector = self._sampler.source.tracker.selector
         primary, timeline = selector.primary, selector.timelines.get(server.cluster)
@@ -264,6 +256,12 @@ class ReplicaCheck(Check):
         self._replica.checked(started_at)
         return pause
 
+    def _connect(self) -> Session:
+        return self._dialer.open_bare(self._dialer.read_target())
+
+    def _question(self, session: Session) -> tuple[Progress, Address]:
+        return self._reader.read(session, Clock.now() + MAX_PROBE_TIMEOUT), addresses.reached(session.pgconn)
+
     def _has_diverged(self, progress: Progress, sample: Sample) -> bool:
         """Return whether the replica has been ahead of the primary, as after a restore from a snapshot."""
         if self._last is None or self._last[0].server != progress.server:
@@ -280,6 +278,18 @@ class ReplicaCheck(Check):
         self._on_promotion(self._name, address)
         with suppress(psycopg.Error):
             source.monitor.await_round(Clock.now() + MAX_PROBE_TIMEOUT, source.read_target())
+
+
+def answer_or_none(question: Callable[[Session], Answer], session: Session) -> Answer | None:
+    """Ask on one of a pool's own sessions. If that fails, leave the session fit to be given back."""
+    try:
+        return question(session)
+    except NoAnswer:
+        return None
+    except psycopg.Error as error:
+        if session.is_lost or session.pending_result:
+            session.invalidate(CloseReason.LOST, error)
+        return None
 
 
 def _on_other_timeline(replica: Progress, primary_timeline: int) -> str:

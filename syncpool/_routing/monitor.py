@@ -162,7 +162,7 @@ class ReplicaMonitor:
         pause = check.run() if self.is_awake or is_asked else math.inf
         if self.is_awake:
             return min(pause, self._idle_after)
-        check.connection.close()
+        check.connection.disconnect()
         return self._idle_after
 
     def _sleep_if_unused(self) -> None:

@@ -1,12 +1,14 @@
-"""Borrows a connection for one read: from a replica if one will do, and else from the primary."""
+"""Chooses the server for one read: a replica if one will do, and else the primary. Its pool does the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from .._connect import positions
 from .._connect.positions import Position, is_reached
 from .._connect.server import Identity
 from .._pool import refusals
@@ -19,9 +21,8 @@ from .._session.connection import PooledConnection
 from .._session.pinning import pin
 from ..errors import ConnectionRejected, NoReplica, PoolTimeout
 from ..metrics import Fallback
-from .choice import choose_replica
+from .checks import answer_or_none
 from .monitor import ReplicaMonitor
-from .progress import ask_through_pool
 from .replica import Replica
 
 READ_ONLY = {"default_transaction_read_only": "on"}
@@ -70,16 +71,18 @@ class Read:
         # The generation is read first. If it is the same after the checkout, the status was of that server.
         generation, status, is_full = state.generation, replica.source.status, state.is_full
         assert status.identity is not None
-        if after is not None and not is_reached(status.identity, status.lag.replayed, after):
-            if is_full or status.lag.snapshot:  # a snapshot can't be compared with a token
-                return "behind_token"
-            if reason := _ask_about(replica, status.identity, after, deadline):
-                return reason
-            now = min(Clock.now(), deadline)
+        if after is not None and is_reached(status.identity, status.lag.replayed, after):
+            after = None  # there is no need to ask
+        if after is not None and (
+            is_full or status.lag.snapshot
+        ):  # a snapshot can't be compared with a token
+            return "behind_token"
         # A pool that is full, or at a label's limit, is only busy. Any other wait may be for a dead server,
         # so time is kept back.
         is_busy = is_full or (options.pattern is not None and state.is_at_limit(options.pattern))
         timeout = (deadline - now) / (1 if is_busy else 2)
+        if after is not None and not is_busy:  # the primary may have to serve it in any case
+            timeout = min(timeout, MAX_PROBE_TIMEOUT)
         # `dataclasses.replace` would add a third to the cost of a plain checkout.
         options = CheckoutOptions(
             timeout, options.leak_threshold, options.settings, options.label, options.stack, options.pattern
@@ -90,22 +93,35 @@ class Read:
             if isinstance(error, PoolTimeout) and (is_busy or binding_deadline(Clock.now())):
                 raise
             return "unavailable"
-        reason = "unavailable"
+        reason: Fallback | None = "unavailable"
         try:
-            if not replica.local.options.route.shares_sessions or pin(
-                conn,
-                partial(replica.source.is_still, status.identity),
-                replica.source.status.furthest,
-                _halfway_to(deadline),
-            ):
-                if not replica.source.status.can_serve(Clock.now(), self.max_lag):
-                    reason = "lagging"  # it fell behind during the wait
-                elif generation == state.generation:
-                    reason = None
+            reason = self._judge(replica, conn, status.identity, after, deadline)
+            if reason is None and generation != state.generation:
+                reason = "unavailable"
         finally:
             if reason:
                 roll_back_and_return(conn)
         return reason or conn
+
+    def _judge(
+        self, replica: Replica, conn: Any, server: Identity, after: Position | None, deadline: float
+    ) -> Fallback | None:
+        """Return why a loan can't serve this read, or None if it can. With `after`, its server is asked."""
+        source = replica.source
+        if after is not None:
+            limit = min(_halfway_to(deadline), Clock.now() + MAX_PROBE_TIMEOUT)
+            progress = answer_or_none(lambda session: positions.progress(session, limit), conn._loan.session)
+            if progress is None or not source.is_still(server, progress.server.started):
+                return "unavailable"
+            source.note_replayed(progress)
+            if not is_reached(progress.server, progress.lsn, after):
+                return "behind_token"
+        if replica.local.options.route.shares_sessions and not pin(
+            conn, partial(source.is_still, server), source.status.furthest, _halfway_to(deadline)
+        ):
+            return "unavailable"
+        # It may have fallen behind during the wait.
+        return None if source.status.can_serve(Clock.now(), self.max_lag) else "lagging"
 
     def _fall_back(
         self,
@@ -143,13 +159,29 @@ class Read:
         return conn  # type: ignore[no-any-return]
 
 
-def _ask_about(replica: Replica, server: Identity, token: Position, deadline: float) -> Fallback | None:
-    """Ask the server how far it has replayed. Return why it can't serve the token, or None if it can."""
-    progress = ask_through_pool(replica.local, min(_halfway_to(deadline), Clock.now() + MAX_PROBE_TIMEOUT))
-    if progress is None or not replica.source.is_still(server, progress.server.started):
-        return "unavailable"
-    replica.source.note_replayed(progress)
-    return None if is_reached(progress.server, progress.lsn, token) else "behind_token"
+def choose_replica(
+    replicas: Sequence[Replica], turn: int, now: float, max_lag: float | None, after: Position | None
+) -> Replica | None:
+    """Return the least busy of the replicas that are fresh enough, or None if none is.
+
+    With a token, one that is known to have reached it comes first. The search starts at `turn`, so that
+    equally busy replicas take turns.
+    """
+    best, least, count = None, math.inf, len(replicas)
+    for index in range(turn, turn + count):
+        replica = replicas[index % count]
+        status, state = replica.source.status, replica.local.state
+        if not status.can_serve(now, max_lag):
+            continue
+        load = state.demand
+        if after is not None:
+            if status.identity is None or after[:2] != (status.identity.cluster, status.identity.timeline):
+                continue
+            if status.lag.replayed < after.lsn:
+                load += state.max_size
+        if load < least:
+            best, least = replica, load
+    return best
 
 
 def _halfway_to(deadline: float) -> float:

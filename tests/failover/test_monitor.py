@@ -28,7 +28,7 @@ def test_failing_resolver_retires_nothing_and_new_connections_still_open(server,
 
 
 def test_hung_resolver_fails_no_checkout_and_piles_up_no_threads(pair, names, follow, monkeypatch):
-    monkeypatch.setattr("syncpool._failover.tasks.OVERDUE", 0.1)
+    monkeypatch.setattr("syncpool._runtime.bounded.LIMIT", 0.1)
     pool = follow(names.conninfo(pair.primary), check_interval=BRISK, max_size=3, open=True)
     names.answering.clear()
     before = names.lookups

@@ -371,7 +371,7 @@ def test_function_that_is_always_slower_than_the_limit_still_works(make, server,
 def test_configure_that_hangs_loses_its_connection_and_not_the_slot(
     make, server, release, monkeypatch, caplog
 ):
-    monkeypatch.setattr("syncpool._pool.set_ups.MIN_SET_UP_TIME", 0.5)
+    monkeypatch.setattr("syncpool._pool.connector.MIN_SET_UP_TIME", 0.5)
     pool = make(server.conninfo(), timeout=0.2, configure=hangs_once(lambda conn: None, release))
     until(lambda: serves(pool))
     assert "`configure` has not returned" in caplog.text
