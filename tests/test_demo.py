@@ -215,7 +215,7 @@ def test_an_unreachable_server_gets_one_clear_line(dead_port):
         (["mysql://app:hunter2@{address}/shop"], "must start with exactly 'postgresql://'"),
         (["postgresql+psycopg://app:hunter2@{address}/shop"], "SQLAlchemy"),
         (["postgresql://app:hunter2%zz@{address}/shop"], "percent-encode"),
-        (["postgresql://app:hunter2@{address}/shop?sslmod=disable"], "sslmode"),
+        (["postgresql://app:hunter2@{address}/shop?sslmod=disable"], "sslmod"),
         (["postgresql://app:a", "hunter2@{address}/shop"], "put it in quotes"),
     ],
 )

@@ -77,6 +77,8 @@ class Options:
         self.configure: _Hook = callback("configure", given.configure)
         self.check: _Hook = callback("check", given.check)
         self.reset: _Hook = callback("reset", given.reset)
+        #: The reset can travel with a loan's last statement.
+        self.resets_inline = self.reset_session is True and self.reset is None
         self.reconnect_timeout = seconds("reconnect_timeout", given.reconnect_timeout)
         self.reconnect_failed: _Hook = callback("reconnect_failed", given.reconnect_failed)
         self.num_workers = sys.maxsize if workers is None else count("num_workers", workers, 1)

@@ -30,9 +30,8 @@ _INTERMEDIARIES = frozenset(
 )
 #: The methods through which a Django engine borrows, whoever has written it.
 _ENGINE_HOOKS = ("get_new_connection", "ensure_connection", "_cursor")
-_MOST_MODULES = 4096
-#: Whether each module that has been met is one of those.
-_is_intermediary: dict[object, bool] = {}
+#: The names of the modules that have been found to be in one of those libraries.
+_passed: set[object] = set()
 
 
 def calling_frame() -> FrameType:
@@ -45,12 +44,11 @@ def application_frame(nearest: FrameType) -> FrameType:
     """Return the first frame, from `nearest` outwards, that is not a framework's, or else `nearest`."""
     frame: FrameType | None = nearest
     while frame is not None:
-        if (is_passed := _is_intermediary.get(module := frame.f_globals.get("__name__"))) is None:
-            is_passed = str(module).partition(".")[0] in _INTERMEDIARIES
-            if len(_is_intermediary) < _MOST_MODULES:
-                _is_intermediary[module] = is_passed
-        if not (is_passed or frame.f_code.co_name in _ENGINE_HOOKS):
-            return frame
+        if (module := frame.f_globals.get("__name__")) not in _passed:
+            if str(module).partition(".")[0] in _INTERMEDIARIES:
+                _passed.add(module)
+            elif frame.f_code.co_name not in _ENGINE_HOOKS:
+                return frame
         frame = frame.f_back
     return nearest
 

@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 from .._runtime.scope import Scope, current_scope
 from .._session.connection import PooledConnection, checkout_of, loan_of, pool_of, take_checkout
-from .._session.release import resets_inline
 from .._session.settings import refuse_after_loss
 from .checkout import CallSite, Checkout, CheckoutOptions
 
@@ -135,7 +134,7 @@ def end_early(conn: Any) -> Callable[[bool], None] | None:
     Return None if the reset can't go along.
     """
     checkout, loan = checkout_of(conn), loan_of(conn)
-    if loan is None or loan.is_sandbox or not resets_inline(loan.session, checkout.lender.options):
+    if loan is None or loan.is_sandbox or not checkout.lender.options.resets_inline:
         return None
     return partial(checkout.lender.release, conn, checkout, keeps_entry=True)
 

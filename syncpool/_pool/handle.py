@@ -118,6 +118,8 @@ class PoolHandle:
     ) -> CheckoutOptions:
         """Check what a caller has passed, and fill in the rest from the pool's options."""
         options = self.options
+        if self.defaults and timeout is settings is label is None and leak_threshold is POOL_DEFAULT:
+            return self.defaults
         label = None if label is None else checked.short_text("label", label)
         return CheckoutOptions(
             options.timeout if timeout is None else checked.seconds("timeout", timeout),

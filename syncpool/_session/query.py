@@ -13,7 +13,6 @@ from .._config.options import Options
 from .._runtime.deadlines import current_limit
 from . import protocol
 from .connection import loan_of
-from .release import resets_inline
 
 
 def run_query(conn: Any, query: Any, params: Params | None, options: Options) -> list[Any]:
@@ -27,7 +26,7 @@ def run_query(conn: Any, query: Any, params: Params | None, options: Options) ->
         # A tracer's `execute` may run more statements than this one. And a deadline's cancel could hit a
         # reset that is sent along, which would cost the connection.
         is_plain = _is_unobserved(type(cursor)) and not current_limit()
-        loan.resets_along = is_plain and resets_inline(loan.session, options)
+        loan.resets_along = is_plain and options.resets_inline
     try:
         cursor.execute(query, params)
     finally:

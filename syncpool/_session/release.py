@@ -105,11 +105,6 @@ def leave_check_pending(session: Session, options: Options) -> bool:
     return True
 
 
-def resets_inline(session: Session, options: Options) -> bool:
-    """Return whether the reset can travel with the loan's last statement."""
-    return options.reset_session is True and options.reset is None and session.invalid_reason is None
-
-
 def _end_transaction(
     loan: Loan, conn: Any, commit: bool, options: Options, troubles: list[Exception]
 ) -> psycopg.Error | None:
@@ -198,9 +193,10 @@ def _commit(loan: Loan, options: Options, troubles: list[Exception], cut_at: flo
 def _ending(loan: Loan, end: bytes, options: Options) -> tuple[bytes, ...]:
     """Return the loan's COMMIT or ROLLBACK, among all that goes in one message with it."""
     session = loan.session
-    if resets_inline(session, options):
-        return end, session.take_cleanup() + b";".join(session.reset.after(loan))
-    return loan.closing(end)
+    if not options.resets_inline or session.invalid_reason:
+        return loan.closing(end)
+    cleanup = session.take_cleanup() if session.statements.has_orphans else b""
+    return end, cleanup + b";".join(session.reset.after(loan))
 
 
 def _ended(loan: Loan, last: PGresult) -> None:

@@ -11,9 +11,11 @@ from typing import Any
 from flask import Flask, has_app_context
 
 from .. import ConnectionPool, Router
+from .._pool.checkout import calling_frame
 from .._pool.sandbox import Sandbox
 from .._runtime.scope import checked_settings
 from .._session import holdings as state
+from ..pool import checkout_context
 from . import deadlines, hooks
 from .config import Database, make_database, read_deadline
 from .loans import Connection, Loans, current_flask, current_loans
@@ -98,7 +100,7 @@ class SyncPool:
         if reader := loans.checkouts.get(self._reader):
             state.hand_over(reader[1], loans.own_scope)
             loans.release(self._reader)
-        return loans.borrow(self, self._database(current_flask()).pool.connection(settings={}))
+        return loans.borrow(self, checkout_context(self._database(current_flask()).pool, calling_frame()))
 
     @property
     def replica(self) -> Connection:

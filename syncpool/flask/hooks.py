@@ -19,7 +19,7 @@ from .._routing.router import token_for
 from .._runtime.scope import finders
 from .._session.connection import loan_of, pool_of
 from .._web.requests import Stream, give_cookie, is_shed, own_write, retry_headers
-from .loans import Connection, Loans, all_loans, current_loans, find_scope, finish_context
+from .loans import LOANS, SCOPE, Connection, Loans, context_notes, current_loans, find_scope
 
 
 def install(app: Flask) -> None:
@@ -34,7 +34,7 @@ def install(app: Flask) -> None:
     app.process_response = _committing(app, app.process_response)  # type: ignore[method-assign]
     for name, end in (("do_teardown_request", _end_request), ("do_teardown_appcontext", _end_context)):
         setattr(app, name, _followed_by(end, getattr(app, name)))
-    flask.appcontext_pushed.connect(_begin_context, app)
+    app.app_context = _noting_handled(app.app_context)  # type: ignore[method-assign]
 
 
 def _rolling_back(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -193,7 +193,7 @@ def _end_request(exc: BaseException | None) -> None:
     # And Flask tears a request down once before its stream, as well as after it.
     if loans.in_view or (loans.scope.awaits_stream and loans.scope.opener == threading.get_ident()):
         return
-    del all_loans()[loans.request]
+    del context_notes()[LOANS][loans.request]
     try:
         loans.end(exc)
     finally:
@@ -201,17 +201,27 @@ def _end_request(exc: BaseException | None) -> None:
             loans.scope.finish()
 
 
-def _begin_context(app: Flask, **details: object) -> None:
-    if (handled := sys.exc_info()[1]) is not None:
-        g._syncpool_handled = handled
+def _noting_handled(app_context: Callable[[], Any]) -> Callable[[], Any]:
+    """Have each app context know of an exception that was being handled when it was made."""
+
+    @wraps(app_context)
+    def make() -> Any:
+        context = app_context()
+        if (handled := sys.exc_info()[1]) is not None:
+            context.g._syncpool_handled = handled
+        return context
+
+    return make
 
 
 def _end_context(exc: BaseException | None) -> None:
+    notes = context_notes()
     try:
-        if loans := all_loans():
+        if loans := notes.get(LOANS):
             _end_all(loans, exc)
     finally:
-        finish_context()
+        if scope := notes.pop(SCOPE, None):
+            scope.finish()
 
 
 def _end_all(loans: dict[Any, Loans], exc: BaseException | None) -> None:

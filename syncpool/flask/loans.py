@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, cast
 
 import click
 import psycopg
 from flask import Flask, Request, current_app, g, has_app_context, has_request_context, request
 
-from .._runtime.scope import Scope, current_scope
+from .._runtime.scope import Scope, variable
 from .._session import holdings as state
 from .._web.requests import as_label, take_cookie
 
@@ -22,7 +22,7 @@ CheckoutContext = AbstractContextManager[Connection]
 _g: Callable[[], object] = g._get_current_object
 _request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
-_KEY, _HOME = "_syncpool_scope", "_syncpool_g"
+SCOPE, LOANS, _HOME = "_syncpool_scope", "_syncpool_loans", "_syncpool_g"
 
 
 def find_scope(inner: Scope | None) -> Scope | None:
@@ -32,22 +32,22 @@ def find_scope(inner: Scope | None) -> Scope | None:
     """
     if has_request_context():
         asked = _request()
-        if (scope := vars(asked).get(_KEY) or _begin(asked, inner)) is None:
+        if (scope := vars(asked).get(SCOPE) or _begin(asked, inner)) is None:
             return inner
         if scope.label is None:  # the URL may not have been matched at first
             scope.label = as_label(asked.endpoint)
         if vars(asked)[_HOME] is not _g():
             scope = _part_of(scope, inner)
-    elif not has_app_context() or (scope := vars(_g()).get(_KEY) or _begin(None, inner)) is None:
+    elif not has_app_context() or (scope := vars(_g()).get(SCOPE) or _begin(None, inner)) is None:
         return inner
     return inner if inner is not None and scope in inner.chain() else cast(Scope, scope)
 
 
 def _part_of(unit: Scope, inner: Scope | None) -> Scope:
     """Return the scope of an app context inside a request, such as a thread's. Its settings are its own."""
-    part: Scope | None = vars(_g()).get(_KEY)
+    part: Scope | None = vars(_g()).get(SCOPE)
     if part is None or part.unit is not unit:
-        part = vars(_g())[_KEY] = Scope(inner if inner is not None and inner.unit is unit else unit)
+        part = vars(_g())[SCOPE] = Scope(inner if inner is not None and inner.unit is unit else unit)
     return part
 
 
@@ -55,12 +55,12 @@ def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
     if not (databases := current_flask().extensions.get("syncpool")):
         return None
     if asked is None:
-        scope = vars(_g())[_KEY] = Scope(outer, is_unit=True)
+        scope = vars(_g())[SCOPE] = Scope(outer, is_unit=True)
         command = click.get_current_context(silent=True)
         scope.label = as_label(command.command_path) if command else None
         return scope
     vars(asked)[_HOME] = _g()
-    scope = vars(asked)[_KEY] = Scope.for_request(outer)
+    scope = vars(asked)[SCOPE] = Scope.for_request(outer)
     scope.opener = threading.get_ident()
     for database in databases.values():
         if database.cookie:
@@ -68,20 +68,16 @@ def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
     return scope
 
 
-def finish_context() -> None:
-    """End the scope of an app context, if it has had one."""
-    if scope := vars(_g()).pop(_KEY, None):
-        scope.finish()
-
-
 class Loans:
     """The open checkouts of one request or app context."""
 
     def __init__(self, request: Request | None) -> None:
         self.request = request
-        current_scope()  # the first call links a new scope to the blocks around it
+        scope = find_scope(
+            inner := variable.get()
+        )  # the first call links a new scope to the blocks around it
         #: The scope of this context, which takes its settings, and that of the whole request or job.
-        self.own_scope = find_scope(None) or Scope(None)
+        self.own_scope = (scope if inner is None else find_scope(None)) or Scope(None)
         self.scope = self.own_scope.unit
         #: By extension, in order of first use.
         self.checkouts: dict[object, tuple[CheckoutContext, Connection]] = {}
@@ -100,9 +96,11 @@ class Loans:
     def release(self, owner: object, error: BaseException | None = None) -> None:
         """Commit, or after an `error` roll back, and return the connection."""
         if checkout := self.checkouts.pop(owner, None):
-            # A loan that could only read has nothing to lose by a failed commit.
-            with suppress(psycopg.Error) if checkout[1].read_only else nullcontext():
+            try:
                 checkout[0].__exit__(None if error is None else type(error), error, None)
+            except psycopg.Error:
+                if not checkout[1].read_only:  # a loan that could only read loses nothing by a failed commit
+                    raise
 
     def end(self, error: BaseException | None = None) -> None:
         """Release every loan. Once a commit has failed, the rest are rolled back."""
@@ -147,13 +145,16 @@ class Loans:
         return True
 
 
-def all_loans() -> dict[Request | None, Loans]:
-    """Return the app context's loans, by request. No two threads share one, though several requests may."""
-    loans: dict[Request | None, Loans] = vars(_g()).setdefault("_syncpool_loans", {})
-    return loans
+def context_notes() -> dict[str, Any]:
+    """Return what is kept with the app context. No two threads share one, though several requests may."""
+    return _g().__dict__
 
 
 def current_loans() -> Loans:
     """Return the loans of this request or app context. Raises RuntimeError outside both."""
-    key, loans = _request() if has_request_context() else None, all_loans()
-    return loans.get(key) or loans.setdefault(key, Loans(key))
+    key, notes = _request() if has_request_context() else None, _g().__dict__
+    try:
+        return notes[LOANS][key]  # type: ignore[no-any-return]
+    except KeyError:
+        loans = notes.setdefault(LOANS, {})[key] = Loans(key)
+        return loans

@@ -51,7 +51,7 @@ class Record(_ConnectionRecord):
         loan = checkout_of(conn).loan
         if loan.is_sandbox or self._attributes is None:
             try:
-                loan.is_apart = True
+                loan.is_apart, loan.is_renewed = True, bool
                 self._set_up(conn)
             finally:
                 loan.is_apart = False

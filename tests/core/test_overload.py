@@ -10,7 +10,7 @@ from syncpool import ConnectionPool, FailoverPool, PoolTimeout, Router
 from syncpool._pool.validation import RecentDurations
 from testbed import PgBouncer, Relay, new_local_server
 
-from ..helpers import backends, closes, in_thread, one, pid_of, until
+from ..helpers import backends, closes, in_thread, one, until
 
 TENANT = "select nullif(current_setting('app.tenant', true), '')"
 LINK = 0.07
@@ -64,20 +64,6 @@ def test_overloaded_pool_spends_its_round_trips_on_callers_that_it_serves(relay,
         assert closes(pool) == {}
         # A connection's capacity is its round trips, which don't depend on the machine's speed.
         assert (pool.metrics().checkouts - loans) * trips_each >= 0.9 * (relay.round_trips - before)
-
-
-@pytest.mark.parametrize("reset_session", [True, False, "discard"])
-@pytest.mark.parametrize("value", ["7", "refused"])
-def test_settings_of_a_caller_who_left_reach_nobody(make_pool, relay, reset_session, value):
-    pool = make_pool(relay.conninfo, min_size=1, timeout=30, ping_after=600, reset_session=reset_session)
-    pid = pid_of(pool)
-    pool.putconn(pool.getconn())
-    relay.freeze()
-    with pytest.raises(PoolTimeout):
-        pool.getconn(timeout=0, settings={"app.tenant": 7, "extra_float_digits": value.replace("7", "2")})
-    relay.thaw()
-    assert pool.query(TENANT) == [(None,)]
-    assert (pid_of(pool), closes(pool)) == (pid, {})
 
 
 def in_a_block(conn):

@@ -92,8 +92,8 @@ def test_pools_own_sql_does_not_pin_on_rds_proxy(make_pool, server, name):
         assert proxy.pinning != []
 
 
-def test_command_copied_from_a_console_is_explained():
-    with pytest.raises(ValueError, match="is a command for psql: keep only the URL"):
+def test_command_copied_from_a_console_is_refused():
+    with pytest.raises(ValueError, match="neither a postgresql:// URL nor"):
         ConnectionPool("psql 'postgresql://ann:secret@127.0.0.1/shop?sslmode=require'")
 
 
