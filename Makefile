@@ -1,4 +1,4 @@
-# Each target sets up what it needs: a virtual environment here, and a server through testbed/.
+# Each target sets up what it needs: a virtual environment here, and a server through tests/testbed/.
 #
 #   make quick [ARGS=...]    make test [ARGS=...]    make test-slow [ARGS=...]    make lint    make docs
 #   make demo [URL=postgresql://...]    make bench [ARGS=...]    make drills [ARGS=...]    make soak [ARGS=...]
@@ -34,7 +34,7 @@ pytest = $(python) -m pytest -n $(or $(JOBS),$(1)) --dist worksteal
 .NOTPARALLEL:
 
 demo: $(installed).demo
-	@$(python) -m testbed.demo
+	@$(python) -m examples.demo
 
 quick: $(installed).quick
 	$(call pytest,4) --quick $(ARGS)
@@ -46,7 +46,7 @@ test-slow: $(installed).stacks
 	$(call pytest,3) -m slow $(ARGS)
 
 test-windows: $(installed).quick
-	$(python) -m testbed.wine $(VENV)/windows -m pytest -n $(or $(JOBS),3) --dist worksteal --windows $(ARGS)
+	$(python) -m tests.testbed.wine $(VENV)/windows -m pytest -n $(or $(JOBS),3) --dist worksteal --windows $(ARGS)
 
 test-c: binary = [c]
 test-c: $(installed).c-build
@@ -60,16 +60,16 @@ drills: $(installed).dev
 	$(python) -m benchmarks.drills $(ARGS)
 
 soak: $(installed).dev
-	$(python) -m testbed.soak $(ARGS)
+	$(python) -m benchmarks.soak $(ARGS)
 
 evidence: $(installed).dev
 	$(python) -m benchmarks.evidence
 
 django-suite: $(installed).dev
-	$(python) -m testbed.django_suite $(ARGS)
+	$(python) -m tests.testbed.django_suite $(ARGS)
 
 sqlalchemy-suite: $(installed).dev
-	$(python) -m testbed.sqlalchemy_suite $(ARGS)
+	$(python) -m tests.testbed.sqlalchemy_suite $(ARGS)
 
 lint: $(installed).dev
 	$(python) -m ruff check .

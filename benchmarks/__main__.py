@@ -10,7 +10,7 @@ import sysconfig
 import time
 from contextlib import ExitStack
 
-from testbed import new_server
+from tests.testbed import new_server
 
 from . import results
 from .bench import Bench

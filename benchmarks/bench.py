@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
-from testbed import Server
+from tests.testbed import Server
 
 from .link import Link, calibrated
 from .results import LOOPBACK, NETWORK

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from testbed import new_server
-from testbed.programs import program
+from tests.testbed import new_server
+from tests.testbed.programs import program
 
 from .bench import Bench, Figures
 from .web import BARE, BY_HAND, WORKS, environment

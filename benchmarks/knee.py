@@ -12,8 +12,8 @@ from pathlib import Path
 
 from syncpool.cli.knee import levels
 from syncpool.cli.script import BUILT_IN
-from testbed import Server
-from testbed.programs import postgres_dir, program
+from tests.testbed import Server
+from tests.testbed.programs import postgres_dir, program
 
 from .bench import Bench, Figures
 from .timing import rounded, shuffled

@@ -19,10 +19,10 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from testbed import Server
-from testbed.ports import free_port
-from testbed.programs import program
-from testbed.service import Service
+from tests.testbed import Server
+from tests.testbed.ports import free_port
+from tests.testbed.programs import program
+from tests.testbed.service import Service
 
 #: Seconds that the link adds to a round trip.
 DELAY = 0.0005

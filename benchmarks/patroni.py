@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import psycopg
 
-from testbed.haproxy import haproxy
-from testbed.patroni import PATIENCE, Member, Patroni
+from tests.testbed.haproxy import haproxy
+from tests.testbed.patroni import PATIENCE, Member, Patroni
 
 from . import results as records
 from .drills.kit import ends, now, start, until

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from syncpool import ConnectionPool, Router
-from testbed import Pair, Relay
+from tests.testbed import Pair, Relay
 
 from .bench import Bench, Figures
 from .contenders import SQL, contenders, new_psycopg_pool, new_syncpool

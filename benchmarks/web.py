@@ -16,9 +16,9 @@ from functools import partial
 
 from psycopg.conninfo import make_conninfo
 
-from testbed.arrivals import offering, percentile, poisson
-from testbed.gunicorn import Gunicorn
-from testbed.programs import program
+from tests.testbed.arrivals import offering, percentile, poisson
+from tests.testbed.gunicorn import Gunicorn
+from tests.testbed.programs import program
 
 from .bench import Bench, Figures
 from .timing import race, rounded, shuffled

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import threading
 
 import freezegun
@@ -9,10 +10,9 @@ from hypothesis import settings
 
 import syncpool
 from syncpool._runtime.clock import Clock
-from testbed import Pair, Relay, new_server
+from tests.testbed import Pair, Relay, new_server
 
 from .helpers import backends, until
-from .selection import QUICK_FILES, WINDOWS_FILES, is_quick, is_slow, runs_on_windows
 
 # freezegun reads every attribute of every module, and one of these goes looking for a Docker engine.
 freezegun.configure(extend_ignore_list=["testcontainers"])
@@ -27,18 +27,25 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     # The other test files, and their folders' conftest.py, can't even be imported without the extras.
-    for option, names in (("quick", QUICK_FILES), ("windows", WINDOWS_FILES)):
+    for option, marks in (("quick", "quick"), ("windows", "quick|windows")):
         if config.getoption(option):
-            files = [collection_path, *collection_path.glob("**/*.py")]
-            if not any(file.stem in names for file in files):
+            files = [collection_path] if collection_path.is_file() else collection_path.glob("**/test_*.py")
+            marked = re.compile(rf"^pytestmark = .*mark\.({marks})".encode(), re.M)
+            if not any(marked.search(file.read_bytes()) for file in files):
                 return True
     return None
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def is_quick(item):
+    """Return whether a test of a quick file needs only one server, and not `FailoverPool`."""
+    return not (item.get_closest_marker("slow") or "pair" in item.fixturenames or "FailoverPool" in item.name)
+
+
+def runs_on_windows(item):
+    return (item.get_closest_marker("windows") or is_quick(item)) and not item.get_closest_marker("posix")
+
+
 def pytest_collection_modifyitems(config, items):
-    for item in filter(is_slow, items):
-        item.add_marker("slow")
     for option, is_chosen in (("quick", is_quick), ("windows", runs_on_windows)):
         if config.getoption(option):
             config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])

@@ -17,7 +17,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from psycopg.sql import SQL
 
-from testbed import LocalServer
+from tests.testbed import LocalServer
 
 
 class Postgres:

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.bench import Bench
 from benchmarks.link import holding
 from benchmarks.web import BY_HAND, environment
-from testbed import new_server
+from tests.testbed import new_server
 
 from .helpers import ROOT
 

@@ -16,12 +16,12 @@ import psutil
 import pytest
 from psycopg import sql
 
-from testbed import Relay
-from testbed.demo import ledger
-from testbed.demo.workload import Outcome, Request
+from examples.demo import ledger
+from examples.demo.workload import Outcome, Request
+from tests.testbed import Relay
 
 ROOT = Path(__file__).parent.parent
-DEMO = [sys.executable, "-m", "testbed.demo"]
+DEMO = [sys.executable, "-m", "examples.demo"]
 PASSWORD = "hunter2 $HOME $(id) & ? 'a' \"b\" `c` \\ # % ; $("
 DEADLINE = 120
 

@@ -14,9 +14,11 @@ from benchmarks.drills.catalog import DRILLS
 from benchmarks.drills.kit import Verdict
 from benchmarks.drills.overload import judge_flood
 from benchmarks.drills.report import cell
-from testbed.arrivals import Call, offering
+from tests.testbed.arrivals import Call, offering
 
 from .helpers import PATIENCE, ROOT, until
+
+pytestmark = pytest.mark.slow
 
 
 def drills(*args):

@@ -12,6 +12,8 @@ from syncpool import CloseReason, EventKind, PoolTimeout
 
 from .helpers import assert_whole, backends, in_thread, stopped, until
 
+pytestmark = pytest.mark.quick
+
 
 def test_listener_hears_each_kind_of_event(make_pool, server):
     pool = make_pool(min_size=0, max_size=1, name="shop")

@@ -19,6 +19,8 @@ from syncpool.flask import SyncPool
 
 from .helpers import PATIENCE, ROOT, backends, ids, in_thread, one, run_python, sleeping, until
 
+pytestmark = pytest.mark.windows
+
 
 def run_module(*arguments, **environment):
     """Return the output of a program that must succeed."""
@@ -227,4 +229,4 @@ def test_command_examines_and_loads_a_server(server):
 
 
 def test_demo_runs_without_make_on_the_users_server(server):
-    assert "PASS" in run_module("testbed.demo", SYNCPOOL_DEMO_URL=server.conninfo())
+    assert "PASS" in run_module("examples.demo", SYNCPOOL_DEMO_URL=server.conninfo())

@@ -7,6 +7,8 @@ import pytest
 
 from syncpool._connect.target import build_target
 
+pytestmark = pytest.mark.quick
+
 TIMES = ["timeout", "max_idle", "max_lifetime", "ping_after", "leak_threshold", "reconnect_timeout"]
 
 

@@ -18,6 +18,8 @@ from syncpool import CommitOutcomeUnknown, PoolClosed, PoolTimeout, Router, TooM
 
 from .helpers import assert_whole, backends, closes, ids, in_thread, one, pid_of, run_python, sleeping, until
 
+pytestmark = pytest.mark.quick
+
 
 def test_block_commits_on_success_and_rolls_back_on_error(pool, server, table):
     with pool.connection() as conn:
@@ -38,6 +40,7 @@ def test_putconn_rolls_back_what_was_not_committed(pool, server, table):
     assert pool.query("select id from t") == [(1,)]
 
 
+@pytest.mark.posix("counts POSIX descriptors")
 def test_making_a_pool_starts_no_thread_and_opens_no_socket(server, pool_class):
     script = f"""
         import sys, threading, psutil, syncpool

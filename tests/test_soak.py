@@ -8,11 +8,11 @@ from itertools import islice
 
 import pytest
 
-from testbed.demo.workload import Outcome
-from testbed.soak import __main__ as command
-from testbed.soak import levels, verdict
-from testbed.soak.faults import FAULTS, schedule
-from testbed.soak.terms import MAX_SIZE, PAGES, Census, Export, Receipt
+from benchmarks.soak import __main__ as command
+from benchmarks.soak import levels, verdict
+from benchmarks.soak.faults import FAULTS, schedule
+from benchmarks.soak.terms import MAX_SIZE, PAGES, Census, Export, Receipt
+from examples.demo.workload import Outcome
 
 from .helpers import ROOT
 
@@ -20,7 +20,7 @@ from .helpers import ROOT
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_short_soak_meets_every_fault_and_passes():
-    soak = [sys.executable, "-m", "testbed.soak", "--seconds=0", "--seed=1"]
+    soak = [sys.executable, "-m", "benchmarks.soak", "--seconds=0", "--seed=1"]
     done = subprocess.run(soak, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert set(re.findall(r"^ *[\d.]+ s  (.*),", done.stdout, re.M)) == {fault.name for fault in FAULTS}

@@ -12,22 +12,23 @@ from pathlib import Path
 import psutil
 import pytest
 
-from testbed import LocalServer, new_local_server, new_server, programs, provision
-from testbed.programs import Unavailable
-from testbed.server import SETTINGS
+from tests.testbed import LocalServer, new_local_server, new_server, programs, provision
+from tests.testbed.programs import Unavailable
+from tests.testbed.server import SETTINGS
 
 from .docker_engine import docker_engine
 from .helpers import in_thread, run_python
 
 ROOT = Path(__file__).parent.parent
 OWNER = """
-import testbed
+from tests import testbed
 server = testbed.new_server()
 print(server.home, flush=True)
 input()
 """
 WITHOUT_POSTGRESQL = """
-import sys, psycopg, testbed
+import sys, psycopg
+from tests import testbed
 testbed.provision.postgres_dir = lambda: None
 sys.stderr = sys.stdout
 """
@@ -77,7 +78,7 @@ def engine(real_programs):
 
 
 def test_local_programs_come_first(real_programs, apt_calls, engine):
-    source = "import testbed\nwith testbed.new_server() as server: print(server.sql('select 1'), server.home)"
+    source = "from tests.testbed import *\nwith new_server() as db: print(db.sql('select 1'), db.home)"
     rows, home = run_python(source, TESTBED_PG_BIN=str(real_programs), **engine.environment).split()
     assert rows == "[(1,)]"
     assert engine.containers == []
@@ -107,7 +108,7 @@ def test_an_engine_that_cannot_pull_the_image_gets_a_clear_error(apt_calls, engi
 
 def test_without_testcontainers_postgresql_is_installed(real_programs, apt_calls, monkeypatch):
     monkeypatch.setitem(sys.modules, "testcontainers", None)
-    monkeypatch.setitem(sys.modules, "testbed.container", None)
+    monkeypatch.setitem(sys.modules, "tests.testbed.container", None)
     monkeypatch.setattr(provision, "postgres_dir", lambda: real_programs if apt_calls.exists() else None)
     with new_server() as server:
         assert server.sql("select 1") == [(1,)]
@@ -131,9 +132,8 @@ def test_each_new_server_is_a_cluster_of_its_own(real_programs, server):
 
 
 def test_no_two_processes_are_given_the_same_port():
-    source = (
-        "from testbed.ports import free_port; print(*[free_port() for _ in range(500)], flush=True); input()"
-    )
+    source = "from tests.testbed.ports import free_port\n"
+    source += "print(*[free_port() for _ in range(500)], flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen([sys.executable, "-c", source], cwd=ROOT, **pipes) for _ in range(3)]
     ports = {port for process in processes for port in process.stdout.readline().split()}

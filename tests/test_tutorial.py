@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from docutils import nodes
 
-from testbed import new_server
-from testbed.ports import free_port
-from testbed.service import Service
+from tests.testbed import new_server
+from tests.testbed.ports import free_port
+from tests.testbed.service import Service
 
 from .helpers import ROOT, in_thread, stopped, until
 from .test_docs import parse

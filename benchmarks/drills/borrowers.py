@@ -8,7 +8,7 @@ import psycopg
 from psycopg.rows import dict_row, tuple_row
 from psycopg.types.string import TextLoader
 
-from testbed import Relay
+from tests.testbed import Relay
 
 from .kit import Site, Verdict, error_of, start, unless, whole
 from .pools import Contender

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 
-from testbed import Relay
+from tests.testbed import Relay
 
 from .kit import Site, Verdict, ends, error_of, now, start, unless, until
 from .pools import Contender, Pool

@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 
 import psycopg
 
-from testbed import Pair
-from testbed.names import Names
-from testbed.namespace import Namespace, isolated
+from tests.testbed import Pair
+from tests.testbed.names import Names
+from tests.testbed.namespace import Namespace, isolated
 
 from .kit import Verdict, between, ends, now, start
 from .pools import CONTENDERS, ERRORS, Pool

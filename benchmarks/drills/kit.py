@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
-from testbed import Server
+from tests.testbed import Server
 
 from .pools import Pool
 

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 
 from syncpool import CommitOutcomeUnknown
-from testbed import Server
+from tests.testbed import Server
 
 from .failovers import everyone, new_pair
 from .kit import Verdict, between, ends, error_of, now, start, unless, until

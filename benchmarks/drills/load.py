@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 import psycopg
 
-from testbed import Relay
+from tests.testbed import Relay
 
 from .kit import Site, Verdict, error_of, now, start, unless, until
 from .pools import Contender, Pool, SQLAlchemy

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from testbed import Relay, Server, new_server
-from testbed.names import Names
+from tests.testbed import Relay, Server, new_server
+from tests.testbed.names import Names
 
 from .kit import Site, Verdict, between, ends, error_of, now, start, unless
 from .pools import CONTENDERS, Contender, Pool

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from testbed.arrivals import Call, offering, percentile, poisson
+from tests.testbed.arrivals import Call, offering, percentile, poisson
 
 from .kit import Site, Verdict, error_of, now, start, unless, until
 from .pools import Contender, Pool

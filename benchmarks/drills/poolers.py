@@ -8,9 +8,9 @@ import time
 
 import psycopg
 
-from testbed import Pair
-from testbed.pgbouncer import PgBouncer
-from testbed.pgpool import Pgpool
+from tests.testbed import Pair
+from tests.testbed.pgbouncer import PgBouncer
+from tests.testbed.pgpool import Pgpool
 
 from .kit import Site, Verdict, error_of, start, unless, until
 from .pools import CONTENDERS, ERRORS, Contender, Pool

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
-from testbed import Server, new_server
+from tests.testbed import Server, new_server
 
 from .catalog import Apart, Drill
 from .kit import Site, Verdict, start

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from syncpool.cli.commands import run
-from testbed import new_local_server
+from tests.testbed import new_local_server
 
 
 @dataclass

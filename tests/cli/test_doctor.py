@@ -2,7 +2,7 @@ import psycopg
 import pytest
 
 from syncpool.cli.replication import replay_gap
-from testbed import PgBouncer, Relay
+from tests.testbed import PgBouncer, Relay
 
 from ..helpers import until
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from testbed.hosts import RdsProxy, imitate_aurora, neon
-from testbed.hosts.endpoints import NEON_DIRECT
+from tests.testbed.hosts import RdsProxy, imitate_aurora, neon
+from tests.testbed.hosts.endpoints import NEON_DIRECT
 
 from ..helpers import until
 

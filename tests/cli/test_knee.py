@@ -12,7 +12,7 @@ from syncpool.cli import curve
 from syncpool.cli.knee import Sweep, conclude, levels
 from syncpool.cli.link import Link
 from syncpool.cli.load import Point, measure
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from ..helpers import ROOT, backends, ids, in_thread, sleeping, terminate, until
 

@@ -12,6 +12,8 @@ from syncpool._runtime.deadlines import current_limit
 
 from ..helpers import closes, pid_of, stopped, until
 
+pytestmark = pytest.mark.quick
+
 WAYS = {
     "connection": lambda pool: pool.connection().__enter__(),
     "getconn": lambda pool: pool.getconn(),

@@ -13,6 +13,8 @@ from syncpool._pool import breaker as outage
 
 from ..helpers import assert_whole, in_thread, one, stopped, until
 
+pytestmark = pytest.mark.quick
+
 
 def attempts_of(on_connect):
     """A connection class that runs each connect inside the context manager `on_connect()`."""
@@ -127,6 +129,7 @@ def test_breaker_stays_shut_while_the_pool_holds_a_live_connection(make_pool, se
         assert not pool.metrics().breaker_open
 
 
+@pytest.mark.posix("its 200 threads swamp Wine")
 def test_twenty_pools_wait_on_a_stopped_server_without_a_stampede(make_pool, server):
     gauges = [Gauge() for _ in range(20)]
     pools = [make_pool(min_size=0, timeout=120, connection_class=attempts_of(lambda g=g: g)) for g in gauges]

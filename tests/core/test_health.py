@@ -1,8 +1,10 @@
 import pytest
 
-from testbed.server import free_port
+from tests.testbed.server import free_port
 
 from ..helpers import assert_whole, closes, in_thread, stopped, until
+
+pytestmark = pytest.mark.quick
 
 
 def test_healthy_pool_is_ok_even_before_its_first_use(make_pool):

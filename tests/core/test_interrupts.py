@@ -15,6 +15,8 @@ import syncpool
 from ..helpers import assert_whole, ids, in_thread, one, sleeping, until
 from .test_state import check_invariants
 
+pytestmark = pytest.mark.quick
+
 PACKAGE = str(Path(syncpool.__file__).parent)
 
 
@@ -44,6 +46,7 @@ errors = pytest.mark.parametrize("error", [KeyboardInterrupt, Alarm])
 
 
 @errors
+@pytest.mark.posix("sends a POSIX signal")
 def test_interrupt_in_a_wait(pool, error):
     with pool.connection():
         with interrupted(error, lambda: until(lambda: pool.metrics().waiting)):
@@ -54,6 +57,7 @@ def test_interrupt_in_a_wait(pool, error):
 
 @errors
 @pytest.mark.parametrize("way", ["block", "query"])
+@pytest.mark.posix("sends a POSIX signal")
 def test_interrupt_in_a_query(pool, server, table, error, way):
     sql = "insert into t select 1 from pg_sleep(600)"
     with interrupted(error, lambda: sleeping(server)):
@@ -66,6 +70,7 @@ def test_interrupt_in_a_query(pool, server, table, error, way):
 
 
 @errors
+@pytest.mark.posix("sends a POSIX signal")
 def test_interrupt_in_a_return(make_pool, relay, error):
     pool = make_pool(relay.conninfo, min_size=1, open=True)
     frozen = threading.Event()
@@ -117,6 +122,7 @@ def in_an_overload(pool):
 
 @errors
 @pytest.mark.parametrize("work", [in_block, by_getconn, by_query, from_cold, under_a_limit, in_an_overload])
+@pytest.mark.slow
 def test_interrupt_at_every_point_where_a_signal_handler_can_run(make_pool, work, error, monkeypatch):
     """Those are where one of the pool's functions is entered, and where a C function returns to one."""
     monkeypatch.setattr("syncpool._pool.overload.OVERLOAD_AFTER", 0)

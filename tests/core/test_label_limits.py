@@ -14,6 +14,8 @@ from syncpool._pool.records import Reserved, Waiter
 from ..helpers import assert_whole, in_thread, terminate, until
 from .test_state import new_state
 
+pytestmark = pytest.mark.quick
+
 REPORT = "GET /reports/sales"
 
 

@@ -9,6 +9,8 @@ from syncpool import PoolTimeout
 
 from ..helpers import assert_whole, closes, ids, in_thread, sleeping, until
 
+pytestmark = pytest.mark.quick
+
 
 def test_leak_is_reported_once_with_its_holder_and_again_when_it_comes_back(pool, clock, caplog):
     def forgetful():

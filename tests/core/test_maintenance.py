@@ -7,6 +7,8 @@ from freezegun import freeze_time
 
 from ..helpers import backends, closes, one, pid_of, terminate, until
 
+pytestmark = pytest.mark.quick
+
 
 def burst(pool, size):
     for conn in [pool.getconn() for _ in range(size)]:

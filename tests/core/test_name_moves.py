@@ -6,7 +6,7 @@ import pytest
 
 from syncpool import ConnectionPool
 from syncpool._runtime.clock import Clock
-from testbed.names import Names
+from tests.testbed.names import Names
 
 from ..helpers import closes, in_thread, one, until
 

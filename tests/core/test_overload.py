@@ -8,7 +8,7 @@ import pytest
 
 from syncpool import ConnectionPool, FailoverPool, PoolTimeout, Router
 from syncpool._pool.validation import RecentDurations
-from testbed import PgBouncer, Relay, new_local_server
+from tests.testbed import PgBouncer, Relay, new_local_server
 
 from ..helpers import backends, closes, in_thread, one, until
 

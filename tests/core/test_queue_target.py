@@ -15,6 +15,8 @@ from syncpool._pool.records import Attempt, Entry, Waiter
 from ..helpers import assert_whole, closes, in_thread, stopped, until
 from .test_state import new_state
 
+pytestmark = pytest.mark.quick
+
 TARGET = 0.1
 
 

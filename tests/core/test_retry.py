@@ -8,9 +8,11 @@ import pytest
 from psycopg import errors
 
 from syncpool import CommitOutcomeUnknown, ConnectionPool, FailoverPool, PoolTimeout
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from ..helpers import backends, closes, ids, in_thread, one, terminate, until
+
+pytestmark = pytest.mark.quick
 
 CONFLICT = "do $$ begin raise exception using errcode = '40001'; end $$"
 
@@ -226,6 +228,7 @@ def test_bad_arguments_are_named(pool):
 
 @pytest.mark.parametrize("mode", ["session", "transaction"])
 @pytest.mark.parametrize("read_only", ["set transaction read only", "set local transaction_read_only = on"])
+@pytest.mark.posix("starts PgBouncer")
 def test_callers_own_read_only_transaction_is_no_demotion_behind_a_pooler(
     make_pool, server, table, mode, read_only
 ):

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from ..helpers import ids, in_thread, one, terminate
 

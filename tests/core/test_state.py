@@ -13,6 +13,8 @@ from syncpool._pool.breaker import CircuitBreaker, ConnectFailure
 from syncpool._pool.records import Attempt, Entry, Reserved, Waiter
 from syncpool._pool.state import PoolState
 
+pytestmark = pytest.mark.quick
+
 
 def check_invariants(state):
     with state._lock:

@@ -12,8 +12,8 @@ from syncpool import ConnectionRejected, FailoverPool, PoolTimeout, Router
 from syncpool._connect import addresses
 from syncpool._runtime import fork
 from syncpool._runtime.clock import Clock
-from testbed import Relay
-from testbed.names import Names
+from tests.testbed import Relay
+from tests.testbed.names import Names
 
 from ..helpers import assert_whole, backends, in_thread, pid_of, stopped, until
 

@@ -9,6 +9,8 @@ from syncpool import ConnectionPool, PoolTimeout
 
 from ..helpers import assert_whole, backends, closes, one, pid_of, stopped, terminate, until
 
+pytestmark = pytest.mark.quick
+
 
 def warm(pool):
     """Use every connection once. Gives their backends."""

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from testbed import PgBouncer
-from testbed.service import Service
+from tests.testbed import PgBouncer
+from tests.testbed.service import Service
 
 from ..helpers import ROOT, until
 from ..servers.broker import settings as broker_settings

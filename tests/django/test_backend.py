@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed import Pair
+from tests.testbed import Pair
 
 from ..helpers import ids
 from .helpers import database, run_django

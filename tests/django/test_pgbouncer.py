@@ -2,7 +2,7 @@
 
 import psycopg
 
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from ..helpers import one
 from .helpers import database, run_django

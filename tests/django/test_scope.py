@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from .helpers import database, run_django
 

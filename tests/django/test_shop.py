@@ -10,9 +10,11 @@ from http.client import HTTPConnection
 
 import pytest
 
-from testbed.gunicorn import Gunicorn
+from tests.testbed.gunicorn import Gunicorn
 
 from ..helpers import PATIENCE, ROOT, backends, terminate
+
+pytestmark = pytest.mark.slow
 
 SHOP = ROOT / "examples/django_shop"
 SETTINGS = """

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from testbed.django_suite import EXCUSED, parse
+from tests.testbed.django_suite import EXCUSED, parse
 
 from ..helpers import ROOT
 

@@ -1,7 +1,7 @@
 import pytest
 
 from syncpool import EventKind, FailoverPool
-from testbed.names import Names
+from tests.testbed.names import Names
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from syncpool._session.session import Session
-from testbed import Relay
+from tests.testbed import Relay
 
 from ..helpers import in_thread, until
 from .helpers import BRISK, NEVER, port_of, writes_reach

@@ -2,9 +2,9 @@
 
 import pytest
 
-from testbed import Pair
-from testbed.demo import ledger
-from testbed.demo.workload import Outcome, Workload
+from examples.demo import ledger
+from examples.demo.workload import Outcome, Workload
+from tests.testbed import Pair
 
 from ..helpers import until
 
@@ -43,6 +43,7 @@ def test_planned_switchover_fails_no_run_but_a_commit_in_flight(synchronous, fol
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_twenty_failovers_lose_and_double_no_row(synchronous, follow):
     pair = synchronous
     pool = follow(pair.conninfo(), max_size=4, timeout=30)

@@ -11,7 +11,7 @@ import pytest
 
 from syncpool import FailoverPool, PoolTimeout
 from syncpool._failover.topology import Topology
-from testbed.namespace import isolated
+from tests.testbed.namespace import isolated
 
 from ..core.test_interrupts import PACKAGE
 from ..core.test_state import check_invariants
@@ -123,6 +123,7 @@ def _error_of(borrower):
     return caught.value
 
 
+@pytest.mark.slow
 def test_primarys_packets_are_dropped(pair):
     followed, errors, slowest = isolated(lose_the_primary, pair.servers, pair.standby.port)
     assert followed

@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from syncpool import PoolTimeout
-from testbed import Relay
+from tests.testbed import Relay
 
 from ..helpers import backends, closes, in_thread, one, sleeping, until
 from .helpers import NEVER, port_of

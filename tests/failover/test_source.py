@@ -10,9 +10,9 @@ import pytest
 
 from syncpool import ConnectionPool, ConnectionRejected, FailoverPool, PoolTimeout
 from syncpool._connect.server import _QUESTIONS
-from testbed import Relay, new_local_server
-from testbed.names import NAME
-from testbed.programs import program
+from tests.testbed import Relay, new_local_server
+from tests.testbed.names import NAME
+from tests.testbed.programs import program
 
 from ..helpers import backends, closes, in_thread, one, sleeping, until
 from .helpers import BRISK, NEVER, port_of, use_through_checks, writes_reach

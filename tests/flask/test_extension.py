@@ -13,7 +13,7 @@ from flask import Flask, Response, abort, stream_with_context
 
 import syncpool
 from syncpool.flask import SyncPool
-from testbed.pgbouncer import PgBouncer
+from tests.testbed.pgbouncer import PgBouncer
 
 from ..helpers import ROOT, ids, in_thread, one, run_python, stopped, until
 

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 import syncpool
 from syncpool._runtime.scope import current_scope
 from syncpool.sqlalchemy import create_engine, engine_options
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from ..helpers import ids, in_thread, one, until
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from testbed.sqlalchemy_suite import DIFFERENCES, Result, differences, parse
+from tests.testbed.sqlalchemy_suite import DIFFERENCES, Result, differences, parse
 
 from ..helpers import ROOT
 

@@ -12,7 +12,7 @@ from sqlalchemy import event, text
 
 import syncpool
 from syncpool.sqlalchemy import create_engine
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from ..helpers import backends, run_python, until
 from .conftest import scalar, url_of

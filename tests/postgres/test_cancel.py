@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed import Relay
+from tests.testbed import Relay
 
 from ..helpers import backends, in_thread, run_python, sleeping, terminate, until
 

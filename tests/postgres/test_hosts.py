@@ -4,9 +4,9 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool, ConnectionRejected, FailoverPool
-from testbed import PgBouncer
-from testbed.hosts import RdsProxy, imitate_aurora, neon, neon_pooled, revoke, supavisor
-from testbed.hosts.endpoints import NEON_DIRECT, NEON_POOLED
+from tests.testbed import PgBouncer
+from tests.testbed.hosts import RdsProxy, imitate_aurora, neon, neon_pooled, revoke, supavisor
+from tests.testbed.hosts.endpoints import NEON_DIRECT, NEON_POOLED
 
 from ..failover.helpers import BRISK, port_of, writes_reach
 from ..helpers import backends, one, until

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from ..helpers import closes, ids, one, pid_of
 

@@ -7,7 +7,7 @@ import pytest
 from psycopg.adapt import Dumper
 
 from syncpool import ConnectionPool, Router
-from testbed import PgBouncer, Relay
+from tests.testbed import PgBouncer, Relay
 
 from ..helpers import backends, closes, ids, in_thread, one, until
 

@@ -17,10 +17,10 @@ import pytest
 from syncpool import ConnectionPool, ConnectionRejected, FailoverPool, PoolTimeout, Router, TooManyRequests
 from syncpool._connect import refusals
 from syncpool._runtime.clock import Clock
-from testbed import PgBouncer, Relay, new_local_server
-from testbed.programs import program
-from testbed.refuser import Refuser
-from testbed.server import free_port
+from tests.testbed import PgBouncer, Relay, new_local_server
+from tests.testbed.programs import program
+from tests.testbed.refuser import Refuser
+from tests.testbed.server import free_port
 
 from ..helpers import PATIENCE, backends, in_thread, stopped, until
 

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool, ConnectionRejected, Router
-from testbed import PgBouncer, Pgpool
+from tests.testbed import PgBouncer, Pgpool
 
 from ..helpers import closes, one
 

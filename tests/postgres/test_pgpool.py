@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from syncpool import ConnectionPool, ConnectionRejected, FailoverPool, Router
-from testbed import Pair, PgBouncer, Pgpool, Relay, new_local_server
+from tests.testbed import Pair, PgBouncer, Pgpool, Relay, new_local_server
 
 from ..helpers import ROOT, closes, one, until
 

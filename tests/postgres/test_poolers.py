@@ -11,8 +11,8 @@ from syncpool import ConnectionPool, ConnectionRejected, FailoverPool
 from syncpool._config.options import Route
 from syncpool._connect import path
 from syncpool._session import protocol
-from testbed import PgBouncer
-from testbed.hosts.proxy import Proxy
+from tests.testbed import PgBouncer
+from tests.testbed.hosts.proxy import Proxy
 
 from ..failover.helpers import BRISK, port_of, writes_reach
 from ..helpers import ROOT, assert_whole, backends, closes, ids, in_thread, one, until
@@ -274,6 +274,7 @@ with ThreadPoolExecutor(100) as executor:
 """
 
 
+@pytest.mark.slow
 def test_thousand_clients_share_twenty_backends(server):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4096), most))  # for PgBouncer, which inherits it
@@ -293,7 +294,7 @@ def test_thousand_clients_share_twenty_backends(server):
 
 def test_trial_of_the_reset_leaves_a_shared_session_alone(server, bouncer, stranger, monkeypatch):
     """Some poolers number their clients, so the greeting could be a real server's."""
-    monkeypatch.setattr("testbed.hosts.proxy._invented", lambda key: b"\0\0\0\1" + key[4:])
+    monkeypatch.setattr("tests.testbed.hosts.proxy._invented", lambda key: b"\0\0\0\1" + key[4:])
     stranger.execute("select pg_advisory_lock(1)")
     with Proxy(server, bouncer.port) as proxy, ConnectionPool(proxy.conninfo()) as pool:
         with pytest.raises(ConnectionRejected, match="pooler="):

@@ -7,7 +7,7 @@ from syncpool import CommitOutcomeUnknown
 
 from ..helpers import assert_whole, closes, ids, one, terminate, until
 
-pytestmark = pytest.mark.usefixtures("table")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("table")]
 
 
 def at_exit(pool, work):

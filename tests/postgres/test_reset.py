@@ -17,6 +17,8 @@ from syncpool import ConnectionRejected
 
 from ..helpers import PATIENCE, assert_whole, closes, one, pid_of, until
 
+pytestmark = pytest.mark.quick
+
 STATE = """
 select pg_backend_pid(), current_user, session_user, current_setting('search_path'),
        current_setting('work_mem'), current_setting('statement_timeout'), current_setting('client_encoding'),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from testbed import PgBouncer, Pgpool, new_local_server
+from tests.testbed import PgBouncer, Pgpool, new_local_server
 
 from ..helpers import PATIENCE
 from .routes import DIRECT, PGPOOL, SESSION, TRANSACTION, Route

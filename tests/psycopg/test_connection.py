@@ -10,6 +10,8 @@ from psycopg.rows import dict_row
 
 from ..helpers import PATIENCE, assert_whole, closes, ids, in_thread, one, pid_of, sleeping, until
 
+pytestmark = pytest.mark.quick
+
 
 def test_pipeline_and_executemany(pool, server, table):
     with pool.connection() as conn:

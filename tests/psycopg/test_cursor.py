@@ -8,6 +8,8 @@ import pytest
 
 from ..helpers import PATIENCE, ids, one, terminate
 
+pytestmark = pytest.mark.quick
+
 INSERT = "insert into t values (%s)"
 
 

@@ -8,8 +8,8 @@ import pytest
 import syncpool
 from syncpool import CommitOutcomeUnknown, ConnectionPool, DeadlineExceeded
 from syncpool._session import deadline as enforcement
-from testbed import Pair, Pgpool
-from testbed.hosts.proxy import Proxy
+from tests.testbed import Pair, Pgpool
+from tests.testbed.hosts.proxy import Proxy
 
 from ..helpers import backends, closes, ids, in_thread, one, pid_of, sleeping, until
 from .helpers import SLEEP, WRITES, by_copy, by_stream, deadline_when

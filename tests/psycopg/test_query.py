@@ -7,7 +7,7 @@ from psycopg.rows import dict_row
 
 from ..helpers import assert_whole, closes, ids
 
-pytestmark = pytest.mark.usefixtures("table")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("table")]
 
 
 def test_query_commits_and_gives_rows_or_an_empty_list(pool, server):

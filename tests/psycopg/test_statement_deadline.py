@@ -13,12 +13,12 @@ import syncpool
 from syncpool import CommitOutcomeUnknown, DeadlineExceeded, deadline
 from syncpool._runtime import deadlines
 from syncpool._session import deadline as enforcement
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from ..helpers import PATIENCE, backends, closes, ids, in_thread, one, pid_of, sleeping, until
 from .helpers import SLEEP, deadline_when
 
-pytestmark = pytest.mark.usefixtures("table", "patient")
+pytestmark = [pytest.mark.windows, pytest.mark.usefixtures("table", "patient")]
 
 
 def remaining():
@@ -356,6 +356,7 @@ def test_statement_that_finishes_in_time_takes_no_extra_message(make_pool, relay
 
 @pytest.mark.parametrize("recent", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("mode", ["transaction", "session"])
+@pytest.mark.posix("starts PgBouncer")
 def test_deadline_works_behind_pgbouncer(server, mode, recent):
     with (
         PgBouncer(server, mode, recent=recent, default_pool_size=1) as bouncer,

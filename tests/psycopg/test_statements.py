@@ -9,7 +9,7 @@ from syncpool._sql import lexer, reader
 
 from ..helpers import closes, ids, one
 
-pytestmark = pytest.mark.usefixtures("table")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("table")]
 
 
 def in_block(pool, sql):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from syncpool import Router
-from testbed import new_local_server
+from tests.testbed import new_local_server
 
 from ..helpers import until
 

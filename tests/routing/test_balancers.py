@@ -7,8 +7,8 @@ import psycopg
 import pytest
 
 from syncpool import NoReplica
-from testbed import PgBouncer
-from testbed.balancer import Balancer
+from tests.testbed import PgBouncer
+from tests.testbed.balancer import Balancer
 
 from ..django.helpers import database, run_django
 from ..helpers import closes, in_thread, one, until

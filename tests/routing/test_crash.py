@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from syncpool import CloseReason, NoReplica
-from testbed import PgBouncer
+from tests.testbed import PgBouncer
 
 from ..helpers import one, until
 from .conftest import login, roles, served_by

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testbed import Relay
+from tests.testbed import Relay
 
 from ..failover.helpers import port_of
 from ..helpers import in_thread, until

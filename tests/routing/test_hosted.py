@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from syncpool._connect import snapshots
-from testbed.hosts import RdsProxy, imitate_aurora, revoke
+from tests.testbed.hosts import RdsProxy, imitate_aurora, revoke
 
 from ..helpers import backends, one, until
 from .conftest import cut_off, login, reads_reach, roles, served_by, write

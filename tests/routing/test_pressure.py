@@ -3,7 +3,7 @@
 import pytest
 
 from syncpool import NoReplica, PoolTimeout
-from testbed import Relay
+from tests.testbed import Relay
 
 from ..helpers import backends, closes, in_thread, one, until
 from .conftest import login, reads_reach, served_by, write

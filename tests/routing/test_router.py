@@ -13,7 +13,7 @@ import pytest
 
 from syncpool import NoReplica, PoolClosed, PoolTimeout, Router
 from syncpool._connect.dialer import Dialer
-from testbed import PgBouncer, Relay, new_local_server
+from tests.testbed import PgBouncer, Relay, new_local_server
 
 from ..failover.helpers import port_of, writes_reach
 from ..helpers import backends, in_thread, one, until

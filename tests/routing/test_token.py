@@ -110,6 +110,7 @@ print(*ours.recv())
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_ten_thousand_reads_in_another_process_see_their_writes(cluster):
     cluster.primary.sql("create index on t (id)")
     cluster.standbys[0].alter(recovery_min_apply_delay="500ms")

@@ -12,6 +12,8 @@ from syncpool._runtime.sockets import Socket
 
 from ..helpers import AS_MACOS
 
+pytestmark = pytest.mark.windows
+
 
 @pytest.fixture(params=["native"] if sys.platform == "win32" else ["native", "as macOS"], autouse=True)
 def system(request, monkeypatch):
@@ -58,6 +60,7 @@ def test_own_socket_is_shut_and_its_descriptor_stays_open(connect):
     assert near.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
 
 
+@pytest.mark.posix("is about fork")
 def test_own_socket_is_detached_after_a_fork(connect):
     near, far = connect()
     Socket(near.fileno()).detach_after_fork()
@@ -73,6 +76,7 @@ def test_connection_that_has_taken_over_the_number_is_left_alone(connect, action
     assert far.recv(10) == b"mine"
 
 
+@pytest.mark.posix("reads a POSIX flag")
 def test_default_timeout_does_not_change_the_mode_of_a_socket_that_has_taken_over(connect):
     stale, near, _ = reuse_number(connect)
     near.setblocking(True)

@@ -1,6 +1,11 @@
+import pytest
+
 from ..helpers import run_python
 
+pytestmark = pytest.mark.quick
 
+
+@pytest.mark.posix("sends a POSIX signal")
 def test_storm_of_real_signals_never_leaves_the_lock_held():
     program = """
         import signal

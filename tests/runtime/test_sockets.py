@@ -9,7 +9,7 @@ import pytest
 
 from syncpool import ConnectionPool
 from syncpool._runtime import sockets
-from testbed.namespace import isolated
+from tests.testbed.namespace import isolated
 
 from ..helpers import backends, in_thread, one, until
 
@@ -56,6 +56,7 @@ def lose_the_server(namespace, pool_class):
         return errors
 
 
+@pytest.mark.slow
 def test_borrowers_get_errors_when_packets_are_dropped(server, pool_class):
     hasty, waiting, sending = isolated(lose_the_server, [server], pool_class)
     assert "timed out" in hasty  # too few probes for the pool to act on, so keepalives alone end this one

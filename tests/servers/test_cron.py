@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import psycopg
 import pytest
 
-from testbed.server import free_port
-from testbed.service import Service
+from tests.testbed.server import free_port
+from tests.testbed.service import Service
 
 from ..helpers import PATIENCE, backends, run_python, stopped, terminate, until
 

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from testbed.gunicorn import Gunicorn
+from tests.testbed.gunicorn import Gunicorn
 
 from ..helpers import backends, in_thread, until
 from .traffic import checked_traffic, environment, get

@@ -8,9 +8,9 @@ import psycopg
 import pytest
 import typing_extensions
 
-from testbed.programs import program
-from testbed.server import free_port
-from testbed.service import Service
+from tests.testbed.programs import program
+from tests.testbed.server import free_port
+from tests.testbed.service import Service
 
 from ..helpers import until
 from .traffic import checked_traffic, environment, get

@@ -8,8 +8,8 @@ from multiprocessing.connection import Client
 import pytest
 from celery import Celery
 
-from testbed.server import free_port
-from testbed.service import Service
+from tests.testbed.server import free_port
+from tests.testbed.service import Service
 
 from ..helpers import until
 from .broker import settings

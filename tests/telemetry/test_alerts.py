@@ -8,7 +8,7 @@ import pytest
 
 from syncpool._telemetry.catalog import MEASURES
 from syncpool.prometheus import RULES
-from testbed.programs import program
+from tests.testbed.programs import program
 
 from ..helpers import ROOT
 

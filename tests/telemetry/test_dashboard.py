@@ -16,10 +16,10 @@ import pytest
 
 from syncpool.events import Refusal
 from syncpool.prometheus import DASHBOARD
-from testbed.gunicorn import Gunicorn
-from testbed.ports import free_port
-from testbed.programs import program
-from testbed.service import Service
+from tests.testbed.gunicorn import Gunicorn
+from tests.testbed.ports import free_port
+from tests.testbed.programs import program
+from tests.testbed.service import Service
 
 from ..helpers import PATIENCE, in_thread, run_python
 

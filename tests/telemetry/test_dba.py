@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool
-from testbed import new_local_server
+from tests.testbed import new_local_server
 
 from ..helpers import ROOT, backends, in_thread, until
 

@@ -16,8 +16,8 @@ import syncpool
 from syncpool import opentelemetry, prometheus
 from syncpool._telemetry.catalog import DISTRIBUTIONS, MEASURES
 from syncpool.prometheus.publisher import Publisher
-from testbed.programs import program
-from testbed.server import free_port
+from tests.testbed.programs import program
+from tests.testbed.server import free_port
 
 from ..helpers import ROOT, in_thread, pid_of, run_python, terminate, until
 from .helpers import parse

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 import psycopg
 import pytest
 
-from testbed.gunicorn import Gunicorn
+from tests.testbed.gunicorn import Gunicorn
 
 from ..helpers import AS_UWSGI_MASTER, backends, in_thread, run_python, until
 from .helpers import parse

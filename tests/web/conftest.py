@@ -1,6 +1,6 @@
 import pytest
 
-from testbed import Pair
+from tests.testbed import Pair
 
 from ..helpers import until
 

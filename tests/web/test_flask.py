@@ -6,7 +6,7 @@ from flask import Flask, abort
 
 from syncpool.flask import SyncPool
 from syncpool.sqlalchemy import create_engine
-from testbed.server import free_port
+from tests.testbed.server import free_port
 
 from ..helpers import ids, one, run_python, terminate, until
 from .helpers import pause_once_fit

@@ -7,10 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from examples.demo import ledger
+from examples.demo.workload import Outcome, Request
 from syncpool import DeadlineExceeded
 
-from ..demo import ledger
-from ..demo.workload import Outcome, Request
 from . import levels
 from .terms import PAGES, TIMEOUT, Receipt
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import psycopg
 
+from examples.demo.workload import Outcome, Pool
 from syncpool import CommitOutcomeUnknown, DeadlineExceeded, PoolTimeout, TooManyRequests, deadline
 
-from ..demo.workload import Outcome, Pool
 from .terms import REPORT, TIMEOUT, Job, Receipt, Strike
 
 _LOOK = """

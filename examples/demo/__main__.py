@@ -11,16 +11,16 @@ import psycopg
 from rich.console import Console
 
 from syncpool.errors import one_line
+from tests.testbed.pair import Pair
+from tests.testbed.programs import HAS_LOCAL_SERVERS, Unavailable
+from tests.testbed.provision import new_server
 
-from ..pair import Pair
-from ..programs import HAS_LOCAL_SERVERS, Unavailable
-from ..provision import new_server
 from . import acts
 from .overload import overload
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m testbed.demo", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m examples.demo", description=__doc__)
     parser.add_argument(
         "url",
         nargs="?",

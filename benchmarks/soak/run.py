@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections import Counter
 
-from ..demo import ledger
-from ..pair import Pair
+from examples.demo import ledger
+from tests.testbed.pair import Pair
+
 from . import levels, verdict
 from .faults import FAULTS, Stage, schedule
 from .site import Site, open_site

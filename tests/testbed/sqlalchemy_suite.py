@@ -1,6 +1,6 @@
 """Runs SQLAlchemy's own tests on postgresql+syncpool, and on postgresql+psycopg to compare.
 
-    python -m testbed.sqlalchemy_suite [VERSION] [--suites PATH ...]
+    python -m tests.testbed.sqlalchemy_suite [VERSION] [--suites PATH ...]
 
 It fails if a test passes only on psycopg's dialect, and is not listed here. SQLAlchemy's files stay in a
 temporary folder.
@@ -26,7 +26,7 @@ from .programs import say
 from .provision import new_server
 from .server import Server
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 OURS, STOCK = "syncpool", "psycopg"
 SUITES = (
     *(f"engine/test_{name}.py" for name in ("pool", "transaction", "reconnect", "execute", "logging")),
@@ -133,7 +133,7 @@ def run(source: Path, server: Server, driver: str, suites: Sequence[str]) -> dic
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m testbed.sqlalchemy_suite", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.testbed.sqlalchemy_suite", description=__doc__)
     parser.add_argument("version", nargs="?", help="such as 2.1; by default the newest that this Python runs")
     parser.add_argument("--suites", nargs="+", metavar="PATH", default=SUITES, help="files under its test/")
     arguments = parser.parse_args()

@@ -16,11 +16,11 @@ from sqlalchemy import BigInteger, func, select, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
+from examples.demo.workload import Outcome
 from syncpool import DeadlineExceeded, PoolTimeout, deadline
 from syncpool.flask import SyncPool
 from syncpool.sqlalchemy import create_engine
 
-from ..demo.workload import Outcome
 from .terms import PAGES, TENANTS, Export, Job, Receipt, Strike
 
 #: A customer sends a deposit so many times at most.

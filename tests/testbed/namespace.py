@@ -69,7 +69,7 @@ def isolated(function: Callable[..., _Value], servers: Sequence[Server], *args: 
         subprocess.run(
             [program("unshare", "util-linux"), "--net", "--mount", *as_root, *python],
             input=pickle.dumps((function, namespace, args)),
-            cwd=Path(__file__).parent.parent,
+            cwd=Path(__file__).parents[2],
             check=True,
         )
         result: _Value = pickle.loads((folder / "result").read_bytes())

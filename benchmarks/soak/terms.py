@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ..demo.workload import Outcome
+from examples.demo.workload import Outcome
 
 WORKERS = 3
 MAX_SIZE = 3

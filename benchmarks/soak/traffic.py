@@ -12,7 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ..demo.workload import Outcome
+from examples.demo.workload import Outcome
+
 from .site import Site
 from .terms import BORROWERS, PATIENCE, REPORT, WORKERS, Job, Receipt, Stuck
 

@@ -7,12 +7,13 @@ import math
 import secrets
 import sys
 
-from ..programs import Unavailable
+from tests.testbed.programs import Unavailable
+
 from .run import soak
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m testbed.soak", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument(
         "--seconds",
         type=float,

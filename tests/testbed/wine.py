@@ -1,6 +1,6 @@
 """Runs Windows CPython under Wine, with PostgreSQL outside it.
 
-    python -m testbed.wine FOLDER [ARGUMENTS OF python.exe]
+    python -m tests.testbed.wine FOLDER [ARGUMENTS OF python.exe]
 
 The first run sets up that Python and Wine's files in FOLDER.
 """
@@ -20,7 +20,7 @@ from . import hosted
 from .programs import Unavailable, program, say
 from .provision import new_local_server
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 #: Its `time.monotonic` is coarse on Windows. From 3.12, `platform` makes a call that crashes Wine 8.
 PYTHON = "3.11"
 

@@ -11,8 +11,9 @@ from functools import partial
 
 import psutil
 
-from ..pair import Pair
-from ..server import Server
+from tests.testbed.pair import Pair
+from tests.testbed.server import Server
+
 from .site import Site
 from .terms import APPLICATION, PATIENCE, Strike, Stuck
 from .traffic import Traffic

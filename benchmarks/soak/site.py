@@ -15,10 +15,11 @@ from typing import Any
 
 import psutil
 
-from ..gunicorn import Gunicorn
-from ..namespace import Namespace, isolated
-from ..programs import Unavailable, program
-from ..server import Server
+from tests.testbed.gunicorn import Gunicorn
+from tests.testbed.namespace import Namespace, isolated
+from tests.testbed.programs import Unavailable, program
+from tests.testbed.server import Server
+
 from .terms import PATIENCE, WORKERS, Job, Stuck
 
 
@@ -84,7 +85,7 @@ def _host(namespace: Namespace, folder: str) -> None:
     env = {"DATABASE_URL": namespace.conninfo(",".join(namespace.addresses))}
     with (
         suppress(EOFError, ConnectionError, KeyboardInterrupt),
-        Gunicorn("testbed.soak.app", *arguments, "--graceful-timeout=2", env=env) as web,
+        Gunicorn("benchmarks.soak.app", *arguments, "--graceful-timeout=2", env=env) as web,
         ipc.Client(f"{folder}/control") as control,
     ):
         while True:

@@ -10,9 +10,9 @@ from functools import partial
 from rich.console import Console
 
 from syncpool import ConnectionPool, TooManyRequests
+from tests.testbed.arrivals import Call, offering, percentile, poisson
+from tests.testbed.server import Server
 
-from ..arrivals import Call, offering, percentile, poisson
-from ..server import Server
 from . import report
 from .timeline import ticks
 from .workload import Pool

@@ -19,7 +19,8 @@ from typing import Any
 import psutil
 import psycopg
 
-from ..demo.workload import Pool
+from examples.demo.workload import Pool
+
 from .bank import Bank, Customer
 from .borrower import Borrower, check_label_limit
 from .terms import (

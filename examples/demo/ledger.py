@@ -9,7 +9,8 @@ from typing import Any
 
 import psycopg
 
-from ..server import Server
+from tests.testbed.server import Server
+
 from .workload import Outcome, Request
 
 

@@ -1,6 +1,6 @@
 """Runs Django's own tests with the pool, and those that fail there without it.
 
-    python -m testbed.django_suite [VERSION] [--engine] [--postgis] [--suites NAME ...]
+    python -m tests.testbed.django_suite [VERSION] [--engine] [--postgis] [--suites NAME ...]
 
 The pool comes from INSTALLED_APPS, or with --engine from our ENGINE.
 It fails if a test passes only without the pool. Django's files stay in a temporary folder.
@@ -22,7 +22,7 @@ from .programs import say
 from .provision import new_server
 from .server import Server
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 OURS, STOCK = "syncpool.django", "django.db.backends.postgresql"
 OURS_POSTGIS, STOCK_POSTGIS = "syncpool.django.postgis", "django.contrib.gis.db.backends.postgis"
 SUITES = (
@@ -117,7 +117,7 @@ def run(source: Path, server: Server, engine: str, labels: Sequence[str], has_ap
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m testbed.django_suite", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.testbed.django_suite", description=__doc__)
     parser.add_argument("version", nargs="?", help="such as 5.2; by default the newest that this Python runs")
     parser.add_argument(
         "--postgis", action="store_true", help="run GeoDjango's tests, on the PostGIS engines"

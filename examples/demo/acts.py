@@ -11,9 +11,9 @@ from rich.console import Console
 
 from syncpool import ConnectionPool, FailoverPool
 from syncpool.errors import one_line
+from tests.testbed.pair import Pair
+from tests.testbed.server import Server
 
-from ..pair import Pair
-from ..server import Server
 from . import ledger, report
 from .timeline import Cue, play
 from .workload import Outcome, Pool, Workload
