@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._pool.health import Health
+from ._pool.stats import Health
 from ._runtime.deadlines import deadline
 from ._sizing.advice import Advice
 from .errors import (

@@ -19,16 +19,15 @@ from psycopg.rows import TupleRow
 
 from ._config import options as checked
 from ._config.options import Options, Settings
-from ._connect.target import check_fixed_arguments
-from ._pool import control, retry, stats
+from ._connect.target import Target, check_fixed_arguments
+from ._pool import retry
 from ._pool.checkout import POOL_DEFAULT, application_frame, calling_frame
 from ._pool.context import CheckoutContext, roll_back_and_return
 from ._pool.handle import PoolHandle
-from ._pool.health import Health, check_health
 from ._pool.local import LocalPool
 from ._pool.reporter import Reporter
-from ._pool.source import FixedPolicy, ServerPolicy
-from ._runtime.fork import PerProcess
+from ._pool.source import FixedSource, SourceFactory
+from ._pool.stats import Health, Stats
 from ._runtime.scope import SettingsBlock
 from ._session.connection import PooledConnection, pool_of
 from ._session.holdings import is_in_transaction
@@ -101,8 +100,8 @@ class ConnectionPool(Generic[Conn]):
     :raises TypeError, ValueError: If an option is misspelt, or has a value that can't work.
     """
 
-    #: Says which server to connect to.
-    _policy: ServerPolicy = FixedPolicy()
+    #: Makes, in each process, the source that says which server to connect to.
+    _new_source: SourceFactory = FixedSource
     #: For any of the pool's errors, a subclass to raise in its place.
     _error_classes: ClassVar[Mapping[Any, type[Exception]]] = {}
     #: The first value of `Options.most_idle`.
@@ -141,13 +140,13 @@ class ConnectionPool(Generic[Conn]):
         if check is ConnectionPool.check_connection:  # the pool's own ping does the same, under a time limit
             check, ping_after = None, 0.0
         options = Options(SimpleNamespace(**locals(), most_idle=self._most_idle))
-        self._policy.check_target(check_fixed_arguments(options))
+        self._check_target(check_fixed_arguments(options))
         #: Whether ``conn.close()`` returns the connection to the pool.
         self.close_returns = checked.flag("close_returns", close_returns)
         reporter = Reporter(f"pool-{next(_numbers)}" if name is None else checked.short_text("name", name))
-        self._popped: PerProcess[dict[str, int]] = PerProcess()
-        new_local = partial(_new_local, weakref.ref(self), options, reporter, self._policy)
+        new_local = partial(_new_local, weakref.ref(self), options, reporter, self._new_source)
         self._handle = PoolHandle(options, reporter, new_local, self._error_classes)
+        self._stats = Stats(self._handle)
         if open is None or checked.flag("open", open):
             self._handle.allow_use()
         if open:
@@ -178,6 +177,9 @@ class ConnectionPool(Generic[Conn]):
             if issubclass(base, ConnectionPool):
                 types |= option_types(base)
         return pool_from_environment(cls, types, prefix, defaults)
+
+    def _check_target(self, target: Target) -> None:
+        """Raise `ValueError` for a conninfo that this kind of pool can't use."""
 
     def __repr__(self) -> str:
         if not hasattr(self, "_handle"):  # a debugger or an error tracker is showing a failed constructor
@@ -346,7 +348,7 @@ class ConnectionPool(Generic[Conn]):
         :param timeout: The limit on that wait.
         """
         self._handle.allow_use()
-        control.start(self._handle.local())
+        self._handle.local().maintenance.start()
         if wait:
             self.wait(timeout)
 
@@ -373,17 +375,17 @@ class ConnectionPool(Generic[Conn]):
         """
         self._handle.options.resize(*checked.sizes(min_size, max_size))
         if local := self._handle.existing():
-            control.resize(local)
+            local.maintenance.resize()
 
     def drain(self) -> None:
         """Replace every connection: idle ones now, and the others as they come back."""
         if local := self._handle.existing():
-            control.drain(local)
+            local.connector.drain()
 
     def check(self) -> None:
         """Ping each idle connection now, and replace those that fail."""
         if local := self._handle.existing():
-            control.check_idle(local)
+            local.maintenance.check_idle()
 
     @staticmethod
     def check_connection(conn: psycopg.Connection[Any]) -> None:
@@ -415,7 +417,7 @@ class ConnectionPool(Generic[Conn]):
 
     def metrics(self) -> Metrics:
         """Return a snapshot of the pool in this process. This does no I/O, and doesn't open the pool."""
-        return stats.metrics(self._handle)
+        return self._stats.metrics()
 
     def health(self, timeout: float = 1.0) -> Health:
         """Return whether the pool can serve, for a readiness route. It never queues behind borrowers.
@@ -427,7 +429,7 @@ class ConnectionPool(Generic[Conn]):
         options = replace(
             self._handle.checkout_options(caller, timeout), label="health", ping=True, pool=None
         )
-        return check_health(self._handle, CheckoutContext(self._handle, self, options, caller))
+        return self._stats.health(CheckoutContext(self._handle, self, options, caller))
 
     def advice(self) -> Advice:
         """Return a verdict on `max_size`, from the last 30 s of load in this process. This does no I/O."""
@@ -437,11 +439,11 @@ class ConnectionPool(Generic[Conn]):
 
     def get_stats(self) -> dict[str, int]:
         """Return the main metrics under psycopg_pool's names, counted since the last `pop_stats`."""
-        return stats.since(self._handle, self._popped.setdefault({}))
+        return self._stats.since_pop()
 
     def pop_stats(self) -> dict[str, int]:
         """Return `get_stats`, and start its counters again. `metrics` is not affected."""
-        return stats.since(self._handle, self._popped.setdefault({}), pop=True)
+        return self._stats.since_pop(pop=True)
 
 
 def handle_of(pool: ConnectionPool[Any]) -> PoolHandle:
@@ -456,7 +458,7 @@ def checkout_context(pool: ConnectionPool[Any], caller: FrameType, *arguments: o
 
 
 def _new_local(
-    pool: weakref.ref[ConnectionPool[Any]], options: Options, reporter: Reporter, policy: ServerPolicy
+    pool: weakref.ref[ConnectionPool[Any]], options: Options, reporter: Reporter, new_source: SourceFactory
 ) -> LocalPool:
     """Return the pool's machinery for this process. Its threads must not keep the pool alive."""
 
@@ -464,6 +466,4 @@ def _new_local(
         if (alive := pool()) is not None:
             alive.reconnect_failed()
 
-    return LocalPool(
-        options, reporter, policy.new_source, on_long_outage, LoadWatch(reporter, options.label_limits)
-    )
+    return LocalPool(options, reporter, new_source, on_long_outage, LoadWatch(reporter, options.label_limits))

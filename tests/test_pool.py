@@ -386,7 +386,7 @@ def test_wait_counts_a_connection_that_was_closed_for_its_age_at_once(make_pool,
     pool = make_pool(min_size=0, **limit)
     # The wait looks again only once the reaper has been by.
     monkeypatch.setattr(
-        "syncpool._pool.control.time",
+        "syncpool._pool.maintenance.time",
         SimpleNamespace(sleep=lambda _: until(lambda: closes(pool) and is_empty())),
     )
 

@@ -38,8 +38,8 @@ class SideConnection:
     ) -> Answer:
         """Return what `question` makes of the kept session, or else of a new one from `connect`.
 
-        The question sets its own time limit, and the session is closed if it raises. A kept session that fails
-        may be all that has gone, so a new one is then tried. `on_silence` is told first, if it gave no answer.
+        The question sets its own time limit, and the session is closed if it raises. A kept session that
+        fails may be all that has gone, so a new one is then tried. If it was silent, `on_silence` is told.
         """
         if session := self._take():
             try:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import psycopg
 
 from .._config import options as checked
+from .._connect.target import Target
 from ..pool import Conn, ConnectionPool, handle_of
 from .source import PrimaryPolicy, PrimarySource
 
@@ -37,10 +39,14 @@ class FailoverPool(ConnectionPool[Conn]):
         connection_class: type[Conn] = cast("Any", psycopg.Connection),  # noqa: B008
         **options: Any,
     ) -> None:
-        self._policy: PrimaryPolicy = PrimaryPolicy(
+        self._policy = PrimaryPolicy(
             checked.seconds("check_interval", check_interval, zero=False), checked.seconds("grace", grace)
         )
+        self._new_source = partial(PrimarySource, policy=self._policy)
         super().__init__(conninfo, connection_class=connection_class, **options)
+
+    def _check_target(self, target: Target) -> None:
+        self._policy.check_target(target)
 
     def reconnect(self, grace: float | None = None, *, force: bool = False) -> None:
         """Look for the primary again, and replace every connection.

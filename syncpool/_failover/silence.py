@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 from .._connect.server import Identity
 from .._pool.records import Entry, Waiter
-from .._runtime.traffic import seconds_since_received
 from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
 from .selector import Primary
@@ -116,7 +115,7 @@ class SilenceWatch:
     def _last_heard(self, entries: Sequence[Entry[Session]], now: float) -> float:
         times = [-math.inf]
         for entry in entries:
-            if (ago := seconds_since_received(entry.resource.socket)) is None:
+            if (ago := entry.resource.socket.seconds_since_received()) is None:
                 self._is_traffic_visible &= entry.resource.invalid_reason is not None
                 times.append(entry.resource.last_response_at)
             else:

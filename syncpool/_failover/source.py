@@ -1,4 +1,4 @@
-"""The policy of a `FailoverPool`: connect only to the primary, and keep checking that it still is."""
+"""The source of a `FailoverPool`: it connects only to the primary, and keeps checking that it still is."""
 
 from __future__ import annotations
 
@@ -52,6 +52,8 @@ class Standbys(Protocol):
 
 @dataclass
 class PrimaryPolicy:
+    """What the sources of one pool share, in all of its processes."""
+
     check_interval: float
     grace: float
     #: A router sets this, before the pool's first use.
@@ -62,9 +64,6 @@ class PrimaryPolicy:
     def check_target(self, target: Target) -> None:
         addresses.check_wants_primary(target)
         addresses.entries(target)
-
-    def new_source(self, pool: PoolLink) -> PrimarySource:
-        return PrimarySource(pool, self)
 
     def complete(self, target: Target) -> Target:
         """Return the target with the promoted standbys added. Raises `ConnectionRejected` if it won't do."""

@@ -6,6 +6,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable
+from contextvars import Context
 from functools import partial
 
 import psycopg
@@ -26,6 +27,7 @@ from ..errors import ConnectionRejected, one_line
 from ..events import CloseReason, EventKind, logger
 from .breaker import CircuitBreaker, ConnectFailure
 from .records import Attempt, Entry, Reserved, Waiter
+from .refusals import Refusals
 from .reporter import Reporter
 from .source import PoolLink, SourceFactory
 from .state import PoolState
@@ -65,8 +67,9 @@ class Connector:
         self.source = make_source(
             PoolLink(options, reporter, self.state, self.dialer, wake_maintenance, end_backoff)
         )
+        self.refusals = Refusals(options, reporter, self.state, self.source)
         self._on_long_outage = on_long_outage
-        #: The connects that are being set up. Whichever thread pops one decides its fate, so there is no lock.
+        #: The set-ups under way. Whichever thread pops one decides its fate, so there is no lock.
         self._set_ups: dict[Attempt, tuple[PGconn, Socket, float]] = {}
         #: Attempts that have logged in and whose threads have not come back, whether they were cut or not.
         self._logged_in: set[Attempt] = set()
@@ -101,33 +104,22 @@ class Connector:
                 raise
         return True
 
-    def connect(self, attempt: Attempt) -> bool:
-        """Make a planned connect on this thread, and return whether it worked. The caller then ends it."""
-        started_at = Clock.now()
+    def fill_or_connect(self, floor: int = 0) -> None:
+        """Start the connects that are called for. If no thread may start, make one here, once it is due.
+
+        That is so in uWSGI's master, and while the interpreter shuts down, and the caller may then overrun
+        its timeout. Only a checkout or `wait()` may call this. Any other may be in the middle of a connect.
+        """
+        if self.fill(floor):
+            return
+        state, attempt = self.state, Attempt(CONNECT_TIMEOUT)
         try:
-            target = self.dialer.read_target()
-            attempt.expect_by(Clock.now() + target.connect_limit)
-            session = self.source.open(attempt, target, partial(self._begin_set_up, attempt))
-        except Exception as error:
-            if self._end_set_up(attempt):
-                self._failed(attempt, error, started_at)
-            return False
-        except BaseException:
-            self._end_set_up(attempt)
-            raise
-        if not self._end_set_up(attempt):
-            session.close()
-            return False
-        now = Clock.now()
-        lifetime = self.options.max_lifetime * (1 - jitter.uniform(0, LIFETIME_JITTER))
-        owner = Reserved[Session]()
-        holder = Waiter[Session](owner)
-        outage = self.state.admit(attempt, Entry(session, now, now + lifetime), holder, now - started_at)
-        self.reporter.emit(EventKind.CONNECT, now - started_at)
-        self.put_back(holder, now)
-        if outage:  # only now: the waiter may be a log handler, which holds a lock that this line needs
-            self.reporter.log(logging.WARNING, f"connected again after {now - outage.since:.1f} s")
-        return True
+            is_planned = state.plan_connect(attempt, Clock.now(), floor, self.options.is_min_size_given)
+            if is_planned and attempt.starts_at <= Clock.now():
+                self.source.refresh()
+                Context().run(self._connect, attempt)  # as on a thread, with no deadline of the caller's
+        finally:
+            state.end_connect(attempt)
 
     def put_back(self, holder: Waiter[Session], now: float) -> None:
         """Pass the holder's connection on, or close it if it is not to be used again."""
@@ -151,6 +143,17 @@ class Connector:
         state = self.state
         for holder in state.reserve_idle(lambda idle: [e for e in idle if e.generation != state.generation]):
             self.put_back(holder, Clock.now())
+
+    def drain(self) -> None:
+        """Replace every connection: idle ones now, and the others as they come back."""
+        self.state.retire()
+        self.discard_retired()
+
+    def rest(self) -> None:
+        """Leave the server until the next checkout: idle connections now, the others as they come back."""
+        self.state.rest()
+        self.source.rest()
+        self.discard_retired()
 
     def cut(self, holder: Waiter[Session], reason: CloseReason, why: str) -> None:
         """Like `discard`, for a connection that may be in use. Its query is cancelled."""
@@ -224,7 +227,7 @@ class Connector:
                 return
             go.wait(0 if state.closed else threads.waitable(starts_at - Clock.now()))
             gevent.stay_in(is_current_process)
-            has_connected = not state.closed and self.connect(attempt)
+            has_connected = not state.closed and self._connect(attempt)
             state.end_connect(attempt)
             # With nobody waiting, the next try is left to maintenance. A chain of these threads would keep a
             # pool that has been dropped alive for as long as its server is down.
@@ -233,6 +236,34 @@ class Connector:
         finally:
             state.end_connect(attempt)
             self._threads.discard(threading.current_thread())
+
+    def _connect(self, attempt: Attempt) -> bool:
+        """Make a planned connect on this thread, and return whether it worked. The caller then ends it."""
+        started_at = Clock.now()
+        try:
+            target = self.dialer.read_target()
+            attempt.expect_by(Clock.now() + target.connect_limit)
+            session = self.source.open(attempt, target, partial(self._begin_set_up, attempt))
+        except Exception as error:
+            if self._end_set_up(attempt):
+                self._failed(attempt, error, started_at)
+            return False
+        except BaseException:
+            self._end_set_up(attempt)
+            raise
+        if not self._end_set_up(attempt):
+            session.close()
+            return False
+        now = Clock.now()
+        lifetime = self.options.max_lifetime * (1 - jitter.uniform(0, LIFETIME_JITTER))
+        owner = Reserved[Session]()
+        holder = Waiter[Session](owner)
+        outage = self.state.admit(attempt, Entry(session, now, now + lifetime), holder, now - started_at)
+        self.reporter.emit(EventKind.CONNECT, now - started_at)
+        self.put_back(holder, now)
+        if outage:  # only now: the waiter may be a log handler, which holds a lock that this line needs
+            self.reporter.log(logging.WARNING, f"connected again after {now - outage.since:.1f} s")
+        return True
 
     def _begin_set_up(self, attempt: Attempt, pgconn: PGconn) -> None:
         self._set_ups[attempt] = pgconn, Socket(pgconn.socket), Clock.now()

@@ -13,10 +13,10 @@ from .._runtime.fork import PerProcess
 from .._session.connection import PooledConnection
 from .._session.session import detach_inherited
 from ..errors import PoolClosed
-from . import control, messages
 from .checkout import POOL_DEFAULT, CallSite, CheckoutOptions
 from .context import first_match
 from .local import LocalPool
+from .refusals import pool_closed
 from .reporter import Reporter
 from .sandbox import Sandbox
 
@@ -58,7 +58,7 @@ class PoolHandle:
     def close(self, grace: float | None) -> None:
         self.refuse_use()
         if local := self.existing():
-            control.shut_down(local, grace)
+            local.maintenance.shut_down(grace)
 
     def existing(self) -> LocalPool | None:
         """Return this process's pool, or None if it has not been used here."""
@@ -79,7 +79,7 @@ class PoolHandle:
 
     def wait(self, timeout: float) -> None:
         try:
-            control.wait_until_ready(self.local(), timeout)
+            self.local().maintenance.wait_until_ready(timeout)
         except Exception as error:
             self._reclassify(error)
             raise
@@ -100,7 +100,7 @@ class PoolHandle:
             )
         if local is not None:
             local.state.close()
-        raise self._reclassify(messages.closed(self.reporter.name))
+        raise self._reclassify(pool_closed(self.reporter.name))
 
     def _reclassify(self, error: Exception) -> Exception:
         """Give an error the class that this pool raises. It keeps its identity, cause and traceback."""

@@ -31,18 +31,20 @@ from .._session.release import end_loan
 from .._session.session import Session
 from ..errors import DeadlineExceeded
 from ..events import CloseReason, EventKind, is_reporting
-from . import leaks, messages, refusals, threadless
 from .breaker import Outage
 from .checkout import CallSite, Checkout, CheckoutOptions, current_thread_id
 from .connector import Connector
 from .maintenance import Maintenance, Observer
 from .records import Entry
+from .refusals import pool_closed
 from .reporter import Reporter
 from .source import SourceFactory
 from .validation import Validator, report_failed_reset
 
 #: How often a waiter makes sure that the connects which it needs are under way.
 POLL = 0.5
+#: Where no thread may start: how often it looks for room that another has freed, or for the end of a backoff.
+THREADLESS_POLL = 0.005
 
 
 class LocalPool:
@@ -64,8 +66,9 @@ class LocalPool:
         )
         self.state = self.connector.state
         self.source = self.connector.source
+        self.refusals = self.connector.refusals
         self.validator = Validator(self.connector)
-        self.maintenance = Maintenance(self.connector, self._inbox, observer)
+        self.maintenance = Maintenance(self.connector, self.validator, self._inbox, observer)
         self.observer = observer
         # The collector may run anywhere, perhaps under the lock. So its callback only fills a queue.
         self.on_collected: Callable[[Any], object] = self._inbox.put
@@ -84,10 +87,10 @@ class LocalPool:
     def acquire(self, pool: object, options: CheckoutOptions, site: CallSite) -> PooledConnection:
         """Lend a connection. `pool` is the public object that it is to belong to."""
         if is_reporting():
-            raise messages.borrowed_in_report(self.reporter.name)
+            raise self.refusals.borrowed_in_report()
         now = Clock.now()
         if (limit := current_limit()) is not None and now >= limit.expires_at:
-            raise refusals.too_late(self.connector, options, limit)
+            raise self.refusals.too_late(options, limit)
         conn: Any = self._new_connection()
         try:
             thread = self._threads.id
@@ -155,7 +158,7 @@ class LocalPool:
         if (checkout.is_reported or self.reporter.listeners) and not keeps_entry:
             held = 0.0 if lent_at is None else now - lent_at
             if checkout.is_reported:
-                leaks.report_late_return(self.connector, checkout, held)
+                self.maintenance.report_late_return(checkout, held)
             self.reporter.emit(EventKind.RETURN, held, label=checkout.options.label)
         if failure is not None:
             try:
@@ -198,14 +201,14 @@ class LocalPool:
             elif last_error is None:
                 return entry
             elif not entry.resource.invalid_reason:  # it was only slow, and the time is up
-                raise refusals.timed_out(self.connector, checkout.options, checkout.asked_at, last_error)
+                raise self.refusals.timed_out(checkout, last_error)
             if last_error and entry.resource.invalid_reason and entry.created_at >= checkout.asked_at:
                 # Even a new connection was unhealthy. Without a pause this would open them as fast as it
                 # could.
                 time.sleep(max(0.0, min(backoff(failures), checkout.deadline - Clock.now())))
                 failures += 1
             if options.timeout and Clock.now() >= checkout.deadline:
-                raise refusals.timed_out(self.connector, checkout.options, checkout.asked_at, last_error)
+                raise self.refusals.timed_out(checkout, last_error)
 
     def _start_maintenance(self, checkout: Checkout) -> bool:
         """Return whether its thread runs. If that can't start, this does the urgent part of its work."""
@@ -214,7 +217,8 @@ class LocalPool:
             raise RuntimeError(f"pool {self.reporter.name!r}: {gevent.TOO_LATE}")
         if self.state.closed or self.maintenance.worker.start():
             return True
-        threadless.catch_up(self.connector)
+        self.source.refresh()
+        self.maintenance.reclaim_abandoned(Clock.now())
         return False
 
     def _wait_for_place(self, checkout: Checkout, pattern: str) -> bool:
@@ -222,38 +226,38 @@ class LocalPool:
         has_waited = False
         while event := self.state.take_place(checkout, pattern):
             # With no thread for maintenance, this takes back the places of abandoned loans.
-            poll = POLL if self._start_maintenance(checkout) else threadless.POLL
+            poll = POLL if self._start_maintenance(checkout) else THREADLESS_POLL
             left = checkout.deadline - Clock.now()
             if left <= 0:
-                raise refusals.held_back(self.connector, checkout.options, checkout.asked_at)
+                raise self.refusals.held_back(checkout, pattern)
             event.acquire(timeout=min(left, poll))
             has_waited = True
         if self.state.closed:
-            raise messages.closed(self.reporter.name)
+            raise pool_closed(self.reporter.name)
         return has_waited
 
     def _wait(self, checkout: Checkout, max_waiting: int, last_error: Exception | None) -> Entry[Session]:
         """Queue for an entry, and return it."""
         connector, state, options, now = self.connector, self.state, checkout.options, Clock.now()
-        poll = POLL if self._start_maintenance(checkout) else threadless.POLL
+        poll = POLL if self._start_maintenance(checkout) else THREADLESS_POLL
         if not self._inbox.empty():  # a connection object may have been collected
-            leaks.reclaim_abandoned(connector, now)
+            self.maintenance.reclaim_abandoned(now)
         if self.open_breaker(now, max(options.timeout, self.options.timeout)):
-            threadless.fill(connector, floor=1)
+            connector.fill_or_connect(floor=1)
             # That may have been a connect on this thread, which worked or has a better error to give.
             if (outage := state.outage) and not outage.last.is_rejection:
-                raise refusals.breaker_open(connector, options, checkout.asked_at, outage)
+                raise self.refusals.breaker_open(checkout, outage)
         # A request that has committed can't be sent away to try again.
         is_spared = (
             (scope := current_scope()) is not None and scope.unit.is_request and scope.unit.has_committed
         )
         if not state.enqueue(checkout, 0 if is_spared else max_waiting):
-            raise refusals.queue_too_long(connector, options, checkout.asked_at)
+            raise self.refusals.queue_too_long(checkout)
         while checkout.entry is None:
-            threadless.fill(connector)
+            connector.fill_or_connect()
             pause = poll if is_spared else min(poll, self._time_to_shed(checkout, now))
             if not pause:
-                raise refusals.overloaded(connector, options, checkout.asked_at)
+                raise self.refusals.overloaded(checkout)
             left = checkout.deadline - Clock.now()
             if checkout.event.acquire(timeout=max(0.0, min(left, pause))):
                 break
@@ -263,10 +267,10 @@ class LocalPool:
         if checkout.entry is not None:
             return checkout.entry
         if state.closed:
-            raise messages.closed(self.reporter.name)
+            raise pool_closed(self.reporter.name)
         if checkout.refusal is not None:
-            raise messages.rejected(connector, checkout.refusal)
-        raise refusals.timed_out(self.connector, checkout.options, checkout.asked_at, last_error)
+            raise self.refusals.rejected(checkout.refusal)
+        raise self.refusals.timed_out(checkout, last_error)
 
     def _time_to_shed(self, checkout: Checkout, queued_at: float) -> float:
         """Return how long the caller is safe from `queue_target`. At 0 it has been taken out of the queue."""
@@ -283,7 +287,7 @@ class LocalPool:
             self.connector.suspect(None, self.state.generation)
         if loan.deadline_report:
             error, duration = DeadlineExceeded(loan.deadline_report), Clock.now() - checkout.asked_at
-            refusals.report(self.connector, "deadline", checkout.options.label, duration, error)
+            self.refusals.report("deadline", checkout.options.label, duration, error)
 
     def _abort(self, conn: PooledConnection, checkout: Checkout) -> None:
         """Give up a checkout or a return that an exception has stopped at some unknown point."""

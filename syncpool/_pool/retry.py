@@ -23,7 +23,6 @@ from .._session.release import MIN_CLEANUP_TIME
 from .._session.statements import is_stale
 from ..errors import CommitOutcomeUnknown, DeadlineExceeded, one_line
 from ..events import CloseReason
-from . import control
 from .checkout import binding_deadline
 from .context import CheckoutContext
 from .handle import PoolHandle
@@ -70,7 +69,7 @@ def _run(
             if not (is_demoted if isinstance(error, ReadOnlySqlTransaction) else _may_pass(error, loan)):
                 raise
             if is_demoted and (local := handle.existing()) and not local.source.follows_primary:
-                control.drain(local)  # new connections look the name up again
+                local.connector.drain()  # new connections look the name up again
             pause = backoff(failures - 1)
             if binding_deadline(Clock.now() + pause):  # this error says more than the next attempt's would
                 raise

@@ -5,12 +5,10 @@ from __future__ import annotations
 import logging
 import math
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
 
 import psycopg
 from psycopg.pq.abc import PGresult
@@ -32,9 +30,8 @@ from .state import PoolState
 
 #: How long a lookup of a plain pool's host name holds. Past twice this, checkouts wait for the next.
 LOOKUP_INTERVAL = 4.0
-#: The longest that they wait, and how often they look for the answer meanwhile.
+#: The longest that they wait.
 LOOKUP_WAIT = 1.0
-POLL = 0.001
 #: After this long, a lookup that has not returned is made again.
 LOOKUP_OVERDUE = 30.0
 #: The least time between two moves, since a name that rotates seems to move at every lookup.
@@ -106,23 +103,6 @@ class ServerSource:
 SourceFactory = Callable[[PoolLink], ServerSource]
 
 
-class ServerPolicy(Protocol):
-    """What a pool is given when it is made. It supplies a source in each process."""
-
-    def check_target(self, target: Target) -> None:
-        """Raise `ValueError` for a conninfo that this kind of pool can't use."""
-
-    def new_source(self, pool: PoolLink) -> ServerSource: ...
-
-
-class FixedPolicy:
-    def check_target(self, target: Target) -> None:
-        """Accept any conninfo."""
-
-    def new_source(self, pool: PoolLink) -> ServerSource:
-        return FixedSource(pool)
-
-
 class FixedSource(ServerSource):
     """Connects to whatever the conninfo says, and replaces the connections when a name leaves their address.
 
@@ -159,12 +139,7 @@ class FixedSource(ServerSource):
                 self._lookup_due = now + LOOKUP_OVERDUE
         if is_due:
             threads.start_or_call(self._pool.reporter.thread_name("lookup"), self._follow_names)
-        # Half of the caller's time is kept back, so that a hung lookup fails nobody.
-        limit = now + min((deadline - now) / 2, LOOKUP_WAIT)
-        for _ in range(int((limit - now) / POLL)):
-            if Clock.now() >= min(limit, self._wait_until):
-                break
-            time.sleep(POLL)
+        threads.wait_until(lambda: Clock.now() >= self._wait_until, now + LOOKUP_WAIT, deadline)
         with self._lock:
             if Clock.now() >= self._wait_until:
                 self.probe_due = self._lookup_due

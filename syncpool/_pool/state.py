@@ -27,10 +27,9 @@ from typing import Generic
 from .._runtime.locks import is_held, new_lock
 from ..events import CloseReason
 from .breaker import CircuitBreaker, ConnectFailure, Outage
-from .counters import Counters, Incident
 from .labels import LabelLimits
 from .overload import RELIEF_NEEDED, OverloadDetector
-from .records import Attempt, Entry, Holding, Reserved, Resource, Snapshot, Waiter
+from .records import Attempt, Counters, Entry, Holding, Incident, Reserved, Resource, Snapshot, Waiter
 
 #: While the pool has connections, a waiter gets this long to be served by one before it hears of a rejection.
 REJECTION_GRACE = 0.5

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -25,7 +24,6 @@ INTERVALS_IN_USE = 15
 #: How long after waking callers wait for the first checks, and for a replica that is a little behind.
 WARM_UP = 1.0
 CATCH_UP = 0.1
-POLL = 0.002
 JOIN_TIME = 0.5
 
 
@@ -89,14 +87,14 @@ class ReplicaMonitor:
     def await_lag(self, deadline: float) -> None:
         """Start the checks if they have stopped, and wait a little for a replica that can serve."""
         self.wake()
-        _wait_until(self._has_measured_lag, self.woke_at + WARM_UP, deadline)
+        threads.wait_until(self._has_measured_lag, self.woke_at + WARM_UP, deadline)
 
     def await_roles(self, deadline: float) -> None:
         """Wait a little for the checks to show whether a replica has been promoted, if they can yet."""
         if self.is_awake and self._comparable_since() < math.inf and not self.has_checked_roles():
             for replica in self.replicas:
                 replica.source.inbox.put(CHECK_NOW)
-            _wait_until(self.has_checked_roles, self._comparable_since() + WARM_UP, deadline)
+            threads.wait_until(self.has_checked_roles, self._comparable_since() + WARM_UP, deadline)
 
     def has_checked_roles(self) -> bool:
         """Return whether each replica has been compared with the primary, or has had its time to answer."""
@@ -175,13 +173,3 @@ class ReplicaMonitor:
             if self.is_awake and (has_loans or loans != self._loans):
                 self._used_at, self._loans = now, loans
             self.is_awake &= now < self._used_at + self._idle_after
-
-
-def _wait_until(condition: Callable[[], bool], limit: float, deadline: float) -> None:
-    """Wait for the condition, but not past `limit`, nor for more than half of the time to `deadline`."""
-    now = Clock.now()
-    limit = min(limit, now + (deadline - now) / 2)
-    for _ in range(int(max(0.0, limit - now) / POLL)):
-        if condition() or Clock.now() >= limit:
-            return
-        time.sleep(POLL)

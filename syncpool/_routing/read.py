@@ -11,7 +11,6 @@ from typing import Any
 from .._connect import positions
 from .._connect.positions import Position, is_reached
 from .._connect.server import Identity
-from .._pool import refusals
 from .._pool.checkout import CallSite, CheckoutOptions, binding_deadline
 from .._pool.context import roll_back_and_return
 from .._pool.validation import LEAST_PROBE_TIME, MAX_PROBE_TIMEOUT
@@ -30,7 +29,7 @@ READ_ONLY = {"default_transaction_read_only": "on"}
 
 @dataclass(slots=True)
 class Read:
-    """What a `Router.replica` call asks for, beyond the options of any checkout. Calls may share one."""
+    """What a `Router.replica` call asks for, beyond the options of any checkout."""
 
     get_monitor: Callable[[], ReplicaMonitor]
     max_lag: float | None
@@ -43,7 +42,7 @@ class Read:
         deadline, untried = now + options.timeout, monitor.replicas
         if (limit := current_limit()) is not None:
             if now >= limit.expires_at:
-                raise refusals.too_late(monitor.primary.connector, options, limit)
+                raise monitor.primary.refusals.too_late(options, limit)
             deadline = min(deadline, limit.expires_at)
         reason: Fallback | None = None
         may_wake = True

@@ -1,4 +1,4 @@
-"""The policy of one replica's pool, and what is known of its server.
+"""The source of one replica's pool, and what is known of its server.
 
 Every connection goes to the very server that is measured, which is a stronger thing than its name. Behind a
 transaction pooler a connection has no server of its own, so there each transaction is checked.
@@ -78,14 +78,6 @@ class ReplicaStatus(NamedTuple):
 
     def unmeasured(self) -> ReplicaStatus:
         return self._replace(lag=Lag(), healthy_until=-math.inf)
-
-
-class ReplicaPolicy:
-    def check_target(self, target: Target) -> None:
-        """Accept any conninfo."""
-
-    def new_source(self, pool: PoolLink) -> ReplicaSource:
-        return ReplicaSource(pool)
 
 
 class ReplicaSource(ServerSource):

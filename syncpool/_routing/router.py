@@ -7,8 +7,10 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, cast, get_args
 
 import psycopg
@@ -16,10 +18,13 @@ import psycopg
 from .._config import options as checked
 from .._config.options import Settings
 from .._connect import positions
+from .._connect.addresses import Address
 from .._failover.pool import FailoverPool
 from .._pool.checkout import POOL_DEFAULT, CheckoutOptions, binding_deadline, calling_frame, within_deadline
 from .._pool.context import CheckoutContext
+from .._pool.refusals import pool_closed
 from .._runtime.clock import Clock
+from .._runtime.fork import PerProcess
 from .._runtime.scope import SettingsBlock, Write, current_scope
 from .._session.connection import checkout_of, is_in_use, pool_of
 from ..errors import NoReplica, PoolTimeout
@@ -27,9 +32,9 @@ from ..events import Listener
 from ..metrics import Fallback, RouterMetrics, ServerMetrics
 from ..pool import Conn, ConnectionPool, checkout_context, handle_of
 from . import token, writes
-from .handle import RouterHandle, RouterStandbys
+from .monitor import ReplicaMonitor
 from .read import READ_ONLY, Read
-from .replica import ReplicaPolicy
+from .replica import ReplicaSource
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -45,7 +50,7 @@ _numbers = itertools.count(1)
 
 
 class _ReplicaPool(ConnectionPool[Any]):
-    _policy = ReplicaPolicy()
+    _new_source = ReplicaSource
 
 
 class Router(Generic[Conn]):
@@ -90,11 +95,10 @@ class Router(Generic[Conn]):
         name = f"router-{next(_numbers)}" if name is None else checked.short_text("name", name)
         lazily = None if open is None or checked.flag("open", open) else False
         options |= {"connection_class": connection_class, "open": lazily}
-        standbys = RouterStandbys()
         pool: FailoverPool[Conn] = FailoverPool(
             primary, name=name, check_interval=check_interval, grace=grace, **options
         )
-        pool._policy.standbys = standbys
+        standbys = pool._policy.standbys = _Standbys(self)
         # In case a replica is promoted, and takes a stray write.
         if not handle_of(pool).options.route.shares_sessions:
             options["settings"] = {**handle_of(pool).options.settings, **READ_ONLY}
@@ -106,10 +110,11 @@ class Router(Generic[Conn]):
                 self._replicas.append(_ReplicaPool(conninfo, name=f"{name:.180}-replica-{number}", **options))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"replica {number}: {error}") from None
-        self._handle = RouterHandle(pool, self._replicas, check_interval, max_lag, standbys)
-        # What a read with no arguments uses, made once.
+        self._new_monitor = partial(
+            ReplicaMonitor, pool, self._replicas, check_interval, max_lag, standbys.note_promotion
+        )
+        self._monitors: PerProcess[ReplicaMonitor] = PerProcess()
         self._defaults = handle_of(pool).defaults
-        self._plain_read = Read(self._handle.monitor, max_lag=None, after=None, fallback=True)
         self._primary = pool
         set_family(self, object())
         if open:
@@ -177,12 +182,13 @@ class Router(Generic[Conn]):
         scope = current_scope()
         own = scope and self._position_of(scope.unit.writes.get(handle_of(self._primary).options.family))
         if is_plain and max_lag is None and after is None and fallback is True and self._defaults and not own:
-            return CheckoutContext(self._plain_read, self._primary, self._defaults, sys._getframe(1))
+            read = Read(self._monitor, None, None, True)
+            return CheckoutContext(read, self._primary, self._defaults, sys._getframe(1))
         caller = calling_frame()
         options = handle_of(self._primary).checkout_options(caller, timeout, settings, label, leak_threshold)
         given = None if after is None else token.read(after)
         read = Read(
-            self._handle.monitor,
+            self._monitor,
             None if max_lag is None else checked.seconds("max_lag", max_lag),
             writes.later(given, own) if own else given,
             checked.flag("fallback", fallback) or bool(own),
@@ -195,6 +201,12 @@ class Router(Generic[Conn]):
         :param settings: Names and values, such as ``{"app.tenant": 7}``.
         """
         return self._primary.use_settings(settings)
+
+    def _monitor(self) -> ReplicaMonitor:
+        """Return this process's monitor, which is made if need be. Raises `PoolClosed` unless it is open."""
+        if handle_of(self._primary).status == "closed":
+            raise pool_closed(self.name)
+        return self._monitors.get() or self._monitors.setdefault(self._new_monitor())
 
     def _position_of(self, write: Write | None) -> positions.Position | None:
         return writes.position_of(write, self._write_lifetime, self._ask_after_commit)
@@ -256,7 +268,7 @@ class Router(Generic[Conn]):
         for pool in self._replicas:
             handle_of(pool).allow_use()
         self._primary.open(wait, timeout)
-        self._handle.monitor().await_lag(within_deadline(Clock.now() + (timeout if wait else 0)))
+        self._monitor().await_lag(within_deadline(Clock.now() + (timeout if wait else 0)))
 
     def close(self, timeout: float | None = 5.0) -> None:
         """Close every pool for good.
@@ -268,7 +280,7 @@ class Router(Generic[Conn]):
             handle_of(pool).refuse_use()
         for pool in (self._primary, *self._replicas):
             pool.close(None if deadline is None else max(0.0, deadline - Clock.now()))
-        if monitor := self._handle.existing():
+        if monitor := self._monitors.get():
             monitor.stop()
 
     def add_listener(self, listener: Listener) -> None:
@@ -289,7 +301,7 @@ class Router(Generic[Conn]):
 
     def metrics(self) -> RouterMetrics:
         """Return a snapshot of the router in this process. This does no I/O."""
-        monitor, now = self._handle.existing(), Clock.now()
+        monitor, now = self._monitors.get(), Clock.now()
         replicas = [ServerMetrics("unknown", None, False, pool.metrics()) for pool in self._replicas]
         primary = ServerMetrics("unknown", None, False, self._primary.metrics())
         if monitor and monitor.is_awake:
@@ -308,6 +320,38 @@ class Router(Generic[Conn]):
             primary = ServerMetrics("primary" if is_up else "down", None, is_up, primary.pool)
         fallbacks = {reason: monitor.fallbacks[reason] if monitor else 0 for reason in get_args(Fallback)}
         return RouterMetrics(self.name, primary, tuple(replicas), fallbacks)
+
+
+class _Standbys:
+    """The router as its primary's pool sees it. It is held weakly, since that pool may outlive it."""
+
+    def __init__(self, router: Router[Any]) -> None:
+        self._router = weakref.ref(router)
+        #: The replicas that have been seen promoted, by name. A forked child inherits them.
+        self._promoted: dict[str, Address] = {}
+
+    def note_promotion(self, name: str, address: Address) -> None:
+        self._promoted[name] = address
+
+    def promoted(self) -> Iterable[Address]:
+        return self._promoted.copy().values()
+
+    def start_checks(self) -> None:
+        if router := self._router():
+            router._monitor().wake()
+
+    def are_checked(self) -> bool:
+        if (router := self._router()) is None:
+            return True
+        return (monitor := router._monitors.get()) is not None and monitor.has_checked_roles()
+
+    def await_checks(self, deadline: float) -> None:
+        if (router := self._router()) and (monitor := router._monitors.get()):
+            monitor.await_roles(deadline)
+
+    def after_failover(self) -> None:
+        if (router := self._router()) and (monitor := router._monitors.get()):
+            monitor.after_failover()
 
 
 def token_for(router: Router[Any], write: Write | None) -> tuple[str, int] | None:
@@ -342,7 +386,7 @@ def set_family(made: ConnectionPool[Any] | Router[Any], family: object) -> None:
 
 def stop_checks(router: Router[Any]) -> None:
     """Stop measuring the replicas until the router is used again."""
-    if monitor := router._handle.existing():
+    if monitor := router._monitors.get():
         monitor.rest()
 
 

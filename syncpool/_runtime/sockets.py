@@ -19,8 +19,8 @@ from psycopg.pq.abc import PGconn
 
 _Value = TypeVar("_Value")
 
-# From Linux's struct tcp_info: retransmits, probes, last_data_sent and last_ack_recv.
-_TCP_INFO = struct.Struct("=2xBB40xI8xI")
+# From Linux's struct tcp_info: retransmits, probes, last_data_sent, last_data_recv and last_ack_recv.
+_TCP_INFO = struct.Struct("=2xBB40xI4xII")
 # With this flag, a default timeout in the application can't change a socket's mode when it is wrapped.
 _KEEP_MODE: int = getattr(socket, "SOCK_NONBLOCK", 0)
 #: macOS's TCP_RXT_CONNDROPTIME: the seconds of retransmission after which a connection is dropped.
@@ -55,19 +55,27 @@ class Socket:
         Keepalives don't run while data is unacknowledged, and the kernel retransmits for a quarter of an
         hour. A server that has only stopped reading still answers probes, so it doesn't count as silent.
         """
-        if sys.platform == "linux":
-            with suppress(OSError), self._duplicate() as sock:  # a Unix socket has no TCP_INFO
-                info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-                retransmits, probes, sent_ms_ago, acked_ms_ago = _TCP_INFO.unpack(info)
-                ignored = probes >= 3 or (retransmits >= 3 and 1000 < sent_ms_ago < acked_ms_ago)
-                return bool(ignored and acked_ms_ago >= limit * 1000)
-        return False
+        if (info := self._tcp_info()) is None:
+            return False
+        retransmits, probes, sent_ms_ago, _, acked_ms_ago = info
+        ignored = probes >= 3 or (retransmits >= 3 and 1000 < sent_ms_ago < acked_ms_ago)
+        return ignored and acked_ms_ago >= limit * 1000
+
+    def seconds_since_received(self) -> float | None:
+        """Return how long ago data last came in. Only Linux can tell, and only of TCP: else return None."""
+        return info[3] / 1000 if (info := self._tcp_info()) else None
 
     def limit_silence(self, limit: float) -> None:
         """Have macOS do what `is_silent` is for. Windows gives up by itself, after five retransmissions."""
         if _RETRANSMIT_LIMIT is not None and limit <= _A_DAY:
             with suppress(OSError), self._duplicate() as sock:
                 sock.setsockopt(socket.IPPROTO_TCP, _RETRANSMIT_LIMIT, math.ceil(limit))
+
+    def _tcp_info(self) -> tuple[int, ...] | None:
+        if sys.platform == "linux":
+            with suppress(OSError), self._duplicate() as sock:  # a Unix socket has no TCP_INFO
+                return _TCP_INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
+        return None
 
     def _is_at(self, fd: int) -> bool:
         return self._identity is not None and _identity(fd) == self._identity

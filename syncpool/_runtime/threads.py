@@ -5,12 +5,15 @@ from __future__ import annotations
 import _thread
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
 
 from . import fork, gevent
 from .clock import Clock
+
+POLL = 0.002
 
 
 class ThreadsUnavailable(RuntimeError):
@@ -90,3 +93,16 @@ def next_message(inbox: queue.SimpleQueue[object], timeout: float, process: fork
         return inbox.get(timeout=waitable(timeout))
     finally:
         gevent.stay_in(process)
+
+
+def wait_until(condition: Callable[[], bool], limit: float, deadline: float) -> None:
+    """Wait for the condition, but not past `limit`, nor for more than half of the time to `deadline`.
+
+    The other half is kept back, so that a check that hangs fails no caller.
+    """
+    now = Clock.now()
+    limit = min(limit, now + (deadline - now) / 2)
+    for _ in range(int(max(0.0, limit - now) / POLL)):
+        if condition() or Clock.now() >= limit:
+            return
+        time.sleep(POLL)

@@ -15,7 +15,6 @@ from .. import ConnectionPool, ConnectionRejected, FailoverPool
 from .._config.options import MAX_COUNT
 from .._config.text import option_types, parse_kwargs, parse_option
 from .._connect.target import LoginArguments
-from .._pool import control
 from .._pool.context import ORM_LABEL
 from ..pool import handle_of
 
@@ -49,7 +48,7 @@ class Lender:
         """Close idle connections now, and others as they come back. None opens until it is needed."""
         for pool in self.pools():
             if local := handle_of(pool).existing():
-                control.rest(local)
+                local.connector.rest()
 
 
 def split_options(url: URL) -> tuple[URL, dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import URL
 from sqlalchemy.pool.base import _ConnectionRecord
 
-from .._pool import leaks
+from .._pool.checkout import Checkout
 from .._runtime.scope import Write
 from .._session import holdings as state
 from .._session import template
@@ -90,7 +90,9 @@ class Record(_ConnectionRecord):
 
     def checkin(self, _fairy_was_created: bool = True) -> None:
         if self.fairy_ref is not None and self.fairy_ref() is None:
-            leaks.report_collected(checkout_of(self.loan), "its SQLAlchemy Session or Connection")
+            checkout = checkout_of(self.loan)
+            if isinstance(checkout, Checkout) and checkout.lender.is_current_process():
+                checkout.lender.maintenance.report_collected(checkout, "its SQLAlchemy Session or Connection")
         loan = self.loan
         try:
             super().checkin(_fairy_was_created)

@@ -7,7 +7,6 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool, PoolClosed, PoolTimeout, deadline
-from syncpool._pool import leaks
 from syncpool._pool.checkout import loans
 from syncpool._pool.records import Reserved, Waiter
 
@@ -95,7 +94,7 @@ def test_place_is_passed_on_however_the_loan_ends(limited, server, end):
     elif end == "cut":
         local = pool._handle.local()
         [(checkout, _)] = loans(local.state.snapshot())
-        leaks.cut_loan(local.connector, checkout, "of a test")
+        local.maintenance.cut_loan(checkout, "of a test")
     else:
         if end == "killed":
             terminate(server, conn.info.backend_pid)

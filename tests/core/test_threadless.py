@@ -229,4 +229,4 @@ def test_router_warms_up_when_its_checks_may_start(pair, monkeypatch):
         router.open()
     allowed = Clock.now()
     with router, router.replica():
-        assert router._handle.monitor().woke_at >= allowed
+        assert router._monitor().woke_at >= allowed

@@ -58,7 +58,7 @@ def token_for_now(cluster):
 def settle(router):
     """Wait until the replica is fit, and no check of it is left to run."""
     until(lambda: router.open() or router.metrics().replicas[0].fit)
-    monitor = router._handle.monitor()
+    monitor = router._monitor()
     source = monitor.replicas[0].source
     until(lambda: source.checked_at >= monitor.sampler.tried_at and source.inbox.empty())
 
@@ -77,7 +77,7 @@ def test_read_does_not_rely_on_its_own_question_from_before_the_crash(cluster, r
     router = route([login(standby)], **UNWATCHED)
     settle(router)
     write_and_replay(cluster, standby)
-    token, local = token_for_now(cluster), router._handle.monitor().replicas[0].local
+    token, local = token_for_now(cluster), router._monitor().replicas[0].local
     acquire = local.acquire
 
     def after_a_crash(*args):
@@ -97,7 +97,7 @@ def test_replica_is_left_until_it_has_replayed_what_it_had(cluster, route, stand
     until(lambda: served_by(router) == standby.port)
     with router.primary():  # a loan keeps the checks going
         crash(standby)
-        status = router._handle.monitor().replicas[0].source
+        status = router._monitor().replicas[0].source
         until(lambda: "after a crash" in status.status.why and roles(router) == ["down"])
     with pytest.raises(NoReplica, match="after a crash"):
         count(router, fallback=False)

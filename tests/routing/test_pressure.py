@@ -11,7 +11,7 @@ from .conftest import login, reads_reach, served_by, write
 
 def fall_asleep(router, cluster, pooled):
     """Wait until the router has hung up its checks, and then leave its role no slot on the primary."""
-    until(lambda: not router._handle.monitor().is_awake and len(backends(cluster.primary)) == pooled)
+    until(lambda: not router._monitor().is_awake and len(backends(cluster.primary)) == pooled)
     cluster.primary.sql(f"alter role app connection limit {pooled}")
 
 
@@ -25,7 +25,7 @@ def test_router_that_wakes_while_the_primary_is_out_of_slots_reads_from_a_fresh_
     standby.sql("select pg_wal_replay_pause()")
     reads_reach(router, cluster.primary, meanwhile=lambda: write(router))
     assert closes(router.pool) == {}
-    until(lambda: not router._handle.monitor().is_awake)  # its own checks don't count as use
+    until(lambda: not router._monitor().is_awake)  # its own checks don't count as use
 
 
 def test_with_no_connection_to_the_primary_the_log_and_the_errors_say_why(cluster, route, caplog):

@@ -107,7 +107,7 @@ def test_frozen_replica_holds_up_no_read_write_or_check(cluster, route):
         assert frozen.port not in {served_by(router) for _ in range(4)}
         until(lambda: served_by(router) and roles(router)[0] == "down")
         write(router)
-        seen, checked = router._handle.monitor().replicas[1].source, set()
+        seen, checked = router._monitor().replicas[1].source, set()
         until(lambda: checked.add(seen.checked_at) or len(checked) > 5, patience=4)  # a connect hangs for 5 s
         reads_reach(router, other)
         router.close()
@@ -119,7 +119,7 @@ def test_checks_do_not_queue_behind_borrowers(cluster, route):
     with router.primary(), router.replica(), router.replica():
         cluster.primary.sql("insert into t values (1)")
         [(position,)] = cluster.primary.sql("select pg_current_wal_flush_lsn() - '0/0'")
-        replicas = router._handle.monitor().replicas
+        replicas = router._monitor().replicas
         until(lambda: all(replica.source.status.lag.replayed >= position for replica in replicas))
         with pytest.raises(PoolTimeout, match="the pool is full"):
             served_by(router, timeout=0.1)
@@ -173,7 +173,7 @@ def test_idle_router_settles_after_a_replica_restarts(cluster, route):
     standby = cluster.standbys[0]
     router = route([login(standby)])
     reads_reach(router, standby)
-    until(lambda: not router._handle.monitor().is_awake)
+    until(lambda: not router._monitor().is_awake)
     standby.stop()
     router._replicas[0].check()
     until(lambda: router.metrics().replicas[0].pool.connect_errors > 1)
@@ -228,7 +228,7 @@ def test_idle_router_looks_for_a_promotion_before_it_writes(cluster, route, monk
     monkeypatch.setattr("syncpool._routing.monitor.WARM_UP", 80)
     router, heir = route(timeout=60), cluster.standbys[0]
     write(router)
-    until(lambda: not router._handle.monitor().is_awake and not backends(heir))
+    until(lambda: not router._monitor().is_awake and not backends(heir))
     heir.promote()
     assert port_of(router.pool) == heir.port
 
@@ -365,7 +365,7 @@ def test_replica_whose_lag_is_not_known_is_not_said_to_be_infinitely_behind(clus
     with Relay((standby.host, standby.port)) as relay:
         router = route([login(standby, port=relay.port)])
         reads_reach(router, standby)
-        until(lambda: not router._handle.monitor().is_awake and len(backends(standby)) == 1)
+        until(lambda: not router._monitor().is_awake and len(backends(standby)) == 1)
         relay.hang_new = True
         with pytest.raises(NoReplica, match="replica-1 is waiting for its lag to be measured again"):
             served_by(router, fallback=False, timeout=0)
