@@ -1,17 +1,13 @@
-"""A short record of how busy a pool has been."""
+"""How busy a pool is at one moment."""
 
 from __future__ import annotations
 
-from collections import deque
 from typing import NamedTuple
 
 from .._pool.checkout import Checkout, loans
 from .._pool.records import Snapshot
 from .._session.session import Session
 
-SPACING = 0.25
-#: At maintenance's usual pace, ten minutes.
-READINGS = 1200
 #: A loan is long from this age on.
 LONG = 1.0
 
@@ -40,35 +36,21 @@ class Reading(NamedTuple):
     leaks: int
 
 
-class LoadRecorder:
-    """Keeps the recent readings. Only maintenance's thread adds one, and any may copy them."""
-
-    def __init__(self) -> None:
-        self._readings: deque[Reading] = deque(maxlen=READINGS)
-
-    def readings(self) -> list[Reading]:
-        return list(self._readings.copy())
-
-    def record(self, snapshot: Snapshot[Session], now: float) -> Reading | None:
-        """Add a reading and return it, unless the last is too recent."""
-        if self._readings and now - self._readings[-1].at < SPACING:
-            return None
-        borrowed = [each.entry.resource for each in snapshot.held if isinstance(each.holder, Checkout)]
-        reading = Reading(
-            at=now,
-            max_size=snapshot.max_size,
-            in_use=len(borrowed),
-            querying=sum(session.is_querying for session in borrowed),
-            waiting=snapshot.waiting,
-            is_full=snapshot.is_full and snapshot.waiting > 0,
-            long=tuple(
-                LongLoan(lent_at, each.origin(), each.options.label, each.options.pattern)
-                for each, lent_at in loans(snapshot)
-                if now - lent_at >= LONG
-            ),
-            loans=snapshot.counters.loans,
-            held=snapshot.counters.held_total,
-            leaks=snapshot.counters.incidents["leaks"],
-        )
-        self._readings.append(reading)
-        return reading
+def take_reading(snapshot: Snapshot[Session], now: float) -> Reading:
+    borrowed = [each.entry.resource for each in snapshot.held if isinstance(each.holder, Checkout)]
+    return Reading(
+        at=now,
+        max_size=snapshot.max_size,
+        in_use=len(borrowed),
+        querying=sum(session.is_querying for session in borrowed),
+        waiting=snapshot.waiting,
+        is_full=snapshot.is_full and snapshot.waiting > 0,
+        long=tuple(
+            LongLoan(lent_at, each.origin(), each.options.label, each.options.pattern)
+            for each, lent_at in loans(snapshot)
+            if now - lent_at >= LONG
+        ),
+        loans=snapshot.counters.loans,
+        held=snapshot.counters.held_total,
+        leaks=snapshot.counters.incidents["leaks"],
+    )

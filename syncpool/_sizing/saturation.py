@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import logging
 import math
+from collections import deque
 from collections.abc import Mapping
 
 from .._pool.records import Snapshot
 from .._pool.reporter import Reporter
 from .._session.session import Session
 from .advice import Advice, advise
-from .load import LoadRecorder
+from .load import Reading, take_reading
 
+SPACING = 0.25
+#: At maintenance's usual pace, ten minutes.
+READINGS = 1200
 WARN_WHEN_FULL_FOR = 5.0
 WARN_WHEN_WAITING_FOR = 30.0
 #: An episode is over once nobody has waited for this long.
@@ -40,21 +44,22 @@ class Episode:
 
 
 class LoadWatch:
-    """Maintenance calls it at each sweep."""
+    """Keeps the recent readings. Only maintenance's thread adds one, at a sweep, and any may copy them."""
 
     def __init__(self, reporter: Reporter, label_limits: Mapping[str, int]) -> None:
         self._label_limits = label_limits
-        self.recorder = LoadRecorder()
+        self._readings: deque[Reading] = deque(maxlen=READINGS)
         self._reporter = reporter
         self._full = Episode(WARN_WHEN_FULL_FOR)
         self._waiting = Episode(WARN_WHEN_WAITING_FOR)
 
     def advice(self, snapshot: Snapshot[Session]) -> Advice:
-        return advise(snapshot, self.recorder.readings(), self._label_limits)
+        return advise(snapshot, list(self._readings.copy()), self._label_limits)
 
     def __call__(self, snapshot: Snapshot[Session], now: float) -> None:
-        if (reading := self.recorder.record(snapshot, now)) is None:
+        if self._readings and now - self._readings[-1].at < SPACING:
             return
+        self._readings.append(reading := take_reading(snapshot, now))
         if self._full.begins(reading.is_full, now):
             symptom = f"the pool has been at max_size={reading.max_size} with callers waiting"
             self._warn(f"{symptom} for {WARN_WHEN_FULL_FOR:g} s", snapshot)

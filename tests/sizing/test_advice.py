@@ -17,7 +17,7 @@ from ..helpers import in_thread, until
 
 @pytest.fixture
 def pool_class(monkeypatch):
-    for name, value in {"advice.LEAST_SECONDS": 1, "advice.RECENT": 3, "load.SPACING": 0.04}.items():
+    for name, value in {"advice.LEAST_SECONDS": 1, "advice.RECENT": 3, "saturation.SPACING": 0.04}.items():
         monkeypatch.setattr(f"syncpool._sizing.{name}", value)
     monkeypatch.setattr("syncpool._pool.maintenance.MAX_INTERVAL", 0.05)
     return ConnectionPool
@@ -78,7 +78,7 @@ def test_a_long_loan_counts_only_for_the_time_that_is_judged(make_pool, monkeypa
     monkeypatch.setattr("syncpool._sizing.advice.LEAST_LOANS", 1)
     pool = make_pool(max_size=10, leak_threshold=None)
     with pool.connection():
-        readings = pool._handle.local().observer.recorder._readings
+        readings = pool._handle.local().observer._readings
         until(lambda: readings and readings[-1].long and readings[-1].at - readings[-1].long[0][0] > 3)
     advice = until(lambda: (advice := pool.advice()).verdict != "unknown" and advice)
     assert (advice.verdict, advice.size) == ("too_large", 2)
@@ -182,9 +182,7 @@ def test_full_pool_and_long_wait_are_each_logged_once(make_pool, monkeypatch, ca
     pool = make_pool(max_size=1, leak_threshold=None)
     with pool.connection():
         waiter = in_thread(pool.query, "select 1", timeout=60)
-        until(
-            lambda: sum(reading.is_full for reading in pool._handle.local().observer.recorder.readings()) > 30
-        )
+        until(lambda: sum(reading.is_full for reading in pool._handle.local().observer._readings.copy()) > 30)
     waiter()
     full, waiting = caplog.messages
     assert "at max_size=1 with callers waiting" in full
