@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+import time
 
 import freezegun
 import pytest
@@ -153,3 +154,11 @@ def clock(monkeypatch):
         frozen.sweep = lambda pool: pool._handle.local().maintenance.sweep()
         yield frozen
         monkeypatch.undo()
+
+
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Moves the pool's clock, which keeps running."""
+    skipped = []
+    monkeypatch.setattr(Clock, "now", lambda: time.monotonic() + sum(skipped))
+    return skipped.append

@@ -40,14 +40,6 @@ def make(request):
 
 
 @pytest.fixture
-def skip_ahead(monkeypatch):
-    """Moves the pool's clock, which keeps running."""
-    skipped = []
-    monkeypatch.setattr(Clock, "now", lambda: time.monotonic() + sum(skipped))
-    return skipped.append
-
-
-@pytest.fixture
 def release():
     """What hung calls wait for."""
     event = threading.Event()
