@@ -40,3 +40,11 @@ def test_caller_who_is_overdue_gets_no_result_of_another_key(release, skip_ahead
     until(lambda: slow.done() or len(calls.running) > 1)
     release.set()
     assert slow() == "slow"
+
+
+def test_at_most_three_runs_of_a_key_are_left_hanging(release, skip_ahead):
+    calls = BoundedCalls("bounded")
+    for _ in range(5):
+        calls.start("key", release.wait, calls.finish)
+        skip_ahead(60)
+    assert len(calls.running) == 3
