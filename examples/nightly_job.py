@@ -14,8 +14,6 @@ import psycopg
 
 import syncpool
 
-#: Any number that no other job in this database uses.
-LOCK = 7_310_001
 SCHEMA = """
 create table if not exists page_views (path text not null, at timestamptz not null default now());
 create table if not exists daily_views (day date, path text, views bigint not null, primary key (day, path));
@@ -27,14 +25,7 @@ on conflict (day, path) do update set views = daily_views.views + excluded.views
 """
 
 
-class AlreadyRunning(Exception):
-    pass
-
-
 def fold(conn: psycopg.Connection) -> int:
-    # The lock ends with the transaction, so the work can't go on without it, and a crash can't leave it held.
-    if conn.execute("select pg_try_advisory_xact_lock(%s)", [LOCK]).fetchone() != (True,):
-        raise AlreadyRunning
     conn.execute(SCHEMA)
     return conn.execute(FOLD).rowcount
 
@@ -47,17 +38,24 @@ def complain(status: int, message: str) -> int:
 def main() -> int:
     if not (url := os.environ.get("DATABASE_URL")):
         return complain(1, "set DATABASE_URL to the database's address")
+    totals = None
     try:
-        with syncpool.ConnectionPool(
-            url,
-            min_size=0,
-            max_size=1,
-            timeout=float(os.environ.get("DATABASE_WAIT", "60")),  # how long a restart may take
-            settings={"statement_timeout": "30min", "idle_in_transaction_session_timeout": "1min"},
-        ) as pool:
-            totals = pool.run(fold)  # starts again if a restart interrupts it
-    except AlreadyRunning:
-        return complain(os.EX_TEMPFAIL, "another run is at work")
+        with (
+            syncpool.ConnectionPool(
+                url,
+                min_size=0,
+                max_size=1,
+                timeout=float(os.environ.get("DATABASE_WAIT", "60")),  # how long a restart may take
+                settings={"statement_timeout": "30min", "idle_in_transaction_session_timeout": "1min"},
+            ) as pool,
+            pool.lock("nightly_job"),
+        ):
+            totals = pool.run(fold)  # starts again after a deadlock, but commits only under the lock
+    except syncpool.LockUnavailable as error:
+        return complain(os.EX_TEMPFAIL, f"another run is at work: {error}")
+    except syncpool.LockLost as error:
+        if totals is None:  # or else it was lost only after the commit
+            return complain(1, str(error))
     except syncpool.CommitOutcomeUnknown as error:
         return complain(2, str(error))
     except (psycopg.Error, ValueError) as error:

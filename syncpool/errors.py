@@ -32,6 +32,14 @@ class NoReplica(OperationalError):
     """No replica can serve a read, and ``fallback=False`` keeps it off the primary."""
 
 
+class LockUnavailable(OperationalError):
+    """Another session holds the lock that `ConnectionPool.lock` was asked for."""
+
+
+class LockLost(OperationalError):
+    """The lock of `ConnectionPool.lock` is no longer held. A commit that raises this was rolled back."""
+
+
 class ConnectionClosed(InterfaceError, OperationalError):
     """A connection was used after a loan that closed or lost it.
 

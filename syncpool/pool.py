@@ -40,6 +40,9 @@ from .metrics import Metrics
 if TYPE_CHECKING:
     from typing_extensions import Self, TypeVar
 
+    from ._jobs.listener import Listener as ChannelListener
+    from ._jobs.lock import Lock
+
     Conn = TypeVar("Conn", bound=psycopg.Connection[Any], default=psycopg.Connection[TupleRow])
 else:
     from typing import TypeVar
@@ -144,8 +147,7 @@ class ConnectionPool(Generic[Conn]):
         #: Whether ``conn.close()`` returns the connection to the pool.
         self.close_returns = checked.flag("close_returns", close_returns)
         reporter = Reporter(f"pool-{next(_numbers)}" if name is None else checked.short_text("name", name))
-        new_local = partial(_new_local, weakref.ref(self), options, reporter, self._new_source)
-        self._handle = PoolHandle(options, reporter, new_local, self._error_classes)
+        self._handle = self._new_handle(options, reporter)
         self._stats = Stats(self._handle)
         if open is None or checked.flag("open", open):
             self._handle.allow_use()
@@ -155,6 +157,10 @@ class ConnectionPool(Generic[Conn]):
             except BaseException:
                 self.close()
                 raise
+
+    def _new_handle(self, options: Options, reporter: Reporter) -> PoolHandle:
+        new_local = partial(_new_local, weakref.ref(self), options, reporter, self._new_source)
+        return PoolHandle(options, reporter, new_local, self._error_classes)
 
     @classmethod
     def from_env(cls, prefix: str = "SYNCPOOL", **defaults: Any) -> Self:
@@ -274,9 +280,7 @@ class ConnectionPool(Generic[Conn]):
             origin = f"comes from {owner!r}" if (owner := pool_of(conn)) else "does not come from a pool"
             raise ValueError(f"pool {self.name!r} can't take back this {type(conn).__name__}: it {origin}")
         if conn._was_closed and not self.close_returns:
-            conn._was_closed = (
-                False  # to close a connection and then return it is the usual way to replace it
-            )
+            conn._was_closed = False  # close() and then putconn() is the usual way to replace it
             return
         caller = sys._getframe().f_back if is_in_transaction(conn) else None
         roll_back_and_return(conn)
@@ -340,6 +344,45 @@ class ConnectionPool(Generic[Conn]):
         :param settings: Names and values, such as ``{"app.tenant": 7}``.
         """
         return SettingsBlock(self._handle.options.family, settings)
+
+    def lock(self, name: str | int, timeout: float | None = 0) -> AbstractContextManager[Lock]:
+        """Hold an advisory lock for a ``with`` block, so that a job runs only once across machines.
+
+        The lock has a connection of its own, outside `max_size`. If it is lost, `Lock.check`, each commit on
+        this pool inside the block, and the end of the block raise `LockLost`.
+
+        :param name: Text, or the number that other programs pass to ``pg_advisory_lock()``.
+        :param timeout: How long to wait while another session holds it. ``None`` is no limit.
+        :raises LockUnavailable: If it is still held after `timeout`.
+        """
+        from ._jobs.lock import holding, key_of
+
+        key_of(name)
+        return holding(self._handle, name, checked.seconds_or_never("timeout", timeout))
+
+    def listen(
+        self, *channels: str, on_reconnect: Callable[[], object] | None = None, conninfo: str | None = None
+    ) -> ChannelListener:
+        """Start listening for notifications, on a connection that is outside `max_size` and is kept up.
+
+        :param channels: Their names, exactly as ``pg_notify()`` is given them.
+        :param on_reconnect: Called by the reader after a gap, once the listener is listening again.
+        :param conninfo: The server's direct address, which a pool behind a transaction pooler needs. What
+            it leaves out, such as the password, is the pool's.
+        """
+        from ._jobs.listener import Listener, direct_options
+
+        handle = self._handle
+        if conninfo is not None:
+            handle.local()  # which raises if the pool is closed
+            handle = self._new_handle(direct_options(handle.options, conninfo), handle.reporter)
+            handle.allow_use()
+        elif handle.options.route.shares_sessions:
+            raise ValueError(
+                "with pooler='transaction', a LISTEN would stay on a session that other clients share. "
+                "Pass the server's direct address, as in listen(..., conninfo='host=db port=5432')."
+            )
+        return Listener(handle, channels, on_reconnect, owns_pool=conninfo is not None)
 
     def open(self, wait: bool = False, timeout: float = 30.0) -> None:
         """Start connecting now, in the background. It is cheap to call again.

@@ -18,7 +18,7 @@ LAYERS = [
     {"_session"},
     {"_connect"},
     {"_pool"},
-    {"_sizing"},
+    {"_sizing", "_jobs"},
     {"pool"},
     {"_failover"},
     {"_routing"},

@@ -90,8 +90,13 @@ class PrimarySource(ServerSource):
         return self._open(attempt, self._policy.complete(target), on_login)
 
     def open_spare(self, attempt: Attempt) -> Session:
-        """Connect to the primary outside the pool. `attempt` gets the generation that this is good for."""
         return self._open(attempt, self.read_target(), None)
+
+    def keep_checking(self, deadline: float) -> None:
+        if self._policy.standbys:
+            self._policy.standbys.start_checks()
+        if not self.monitor.is_fresh():
+            self.monitor.await_round(deadline)
 
     def before_checkout(self, deadline: float) -> None:
         if standbys := self._policy.standbys:

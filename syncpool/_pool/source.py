@@ -73,6 +73,13 @@ class ServerSource:
         """Return a new session that is ready to lend. `target` is what the pool's arguments say just now."""
         raise NotImplementedError
 
+    def open_spare(self, attempt: Attempt) -> Session:
+        """Return a session that has only logged in, outside the pool. `attempt` gets its generation."""
+        raise NotImplementedError
+
+    def keep_checking(self, deadline: float) -> None:
+        """Watch the servers as if the pool were in use. Wait for overdue checks, but not past `deadline`."""
+
     def before_checkout(self, deadline: float) -> None:
         """Wait, though not past `deadline`, for any checks that are overdue."""
 
@@ -129,6 +136,9 @@ class FixedSource(ServerSource):
                 if self._lookup_due == math.inf:
                     self.probe_due = self._lookup_due = Clock.now() + LOOKUP_INTERVAL
         return session
+
+    def open_spare(self, attempt: Attempt) -> Session:
+        return self._pool.dialer.open_bare(self._pool.dialer.read_target())
 
     def before_checkout(self, deadline: float) -> None:
         now = Clock.now()

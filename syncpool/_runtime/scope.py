@@ -33,6 +33,16 @@ class Layer(NamedTuple):
     settings: dict[str, str]
 
 
+class Guard(NamedTuple):
+    """A job's lock, without which nothing may be committed."""
+
+    family: object
+    #: SQL that asks whether the lock is held.
+    question: bytes
+    #: Returns the error for a lock that is lost, or None. It may be given the answer to `question`.
+    failure: Callable[..., Any]
+
+
 class Write:
     """The last write that reads have to show."""
 
@@ -49,6 +59,8 @@ class Scope:
 
     #: Some scope of this process has had settings, or lost some. Until then no statement need look for them.
     has_any_settings = False
+    #: Likewise for `guards`, and commits.
+    has_any_guards = False
 
     is_request = is_over = has_committed = False
     #: What made the scope, and what the context variable held until then.
@@ -63,6 +75,8 @@ class Scope:
 
     #: Responses that a block's function has returned, each with the scope in which it is to stream.
     streams: tuple[tuple[object, Scope], ...] = ()
+
+    guards: tuple[Guard, ...] = ()
 
     def __init__(self, outer: Scope | None, *, is_unit: bool = False) -> None:
         self.outer = outer
@@ -111,6 +125,11 @@ class Scope:
         Scope.has_any_settings = True
         self.layers.append(layer := Layer(next(_numbers), family, settings))
         return layer
+
+    def guard(self, family: object, question: bytes, failure: Callable[..., Any]) -> None:
+        """Have each commit inside this scope make sure of a lock first."""
+        Scope.has_any_guards = True
+        self.guards += (Guard(family, question, failure),)
 
     def withdraw(self, layer: Layer) -> None:
         with suppress(ValueError):

@@ -59,5 +59,6 @@ def refuse_leftovers(pgconn: PGconn, deadline: float) -> None:
     if left := leftovers(pgconn, deadline):
         raise ConnectionRejected(
             f"configure left {' and '.join(left)} on the session, which the reset after each loan would "
-            "remove. Make it inside the loan that needs it, or pass reset_session=False."
+            "remove. Make it inside the loan that needs it, use pool.lock() or pool.listen(), or pass "
+            "reset_session=False."
         )

@@ -16,8 +16,9 @@ from psycopg.adapt import Transformer
 from psycopg.pq.abc import PGresult
 
 from .._runtime.deadlines import current_limit
+from .._runtime.scope import Scope
 from .._sql.reader import NOTHING
-from . import deadline, protocol, transactions
+from . import deadline, outcome, protocol, transactions
 from .connection import NO_STATEMENTS, PooledConnection
 from .loan import Loan
 from .protocol import COMMAND_OK, FATAL_ERROR, IDLE, Exchange
@@ -121,7 +122,9 @@ class PooledCursor(psycopg.Cursor[Any]):
         conn, session, settings = self._lent, loan.session, loan.settings
         pgconn, statements, resets = session.pgconn, session.statements, loan.resets_along
         # These are the cases in which something has to be decided between the BEGIN and the statement.
-        if session.fence_reason or session.invalid_reason or (current_limit() and deadline.passed_for(conn)):
+        is_guarded = Scope.has_any_guards and conn._autocommit and outcome.guards_of(conn, loan)
+        is_late = current_limit() and deadline.passed_for(conn)
+        if session.fence_reason or session.invalid_reason or is_late or is_guarded:
             yield from transactions.start_statement(conn, loan)
             begin, resets = b"", False
         loan.is_started = True

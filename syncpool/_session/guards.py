@@ -24,10 +24,10 @@ _LASTING = {
     ),
     "reset": ("a RESET of what the client logged in with", "Use SET LOCAL ... TO DEFAULT"),
     "temp": ("a temporary table", "Create it ON COMMIT DROP, in the transaction that uses it"),
-    "lock": ("a session's advisory lock", "Use pg_advisory_xact_lock() in a transaction"),
+    "lock": ("a session's advisory lock", "Use pool.lock(), or pg_advisory_xact_lock() in a transaction"),
     "cursor": ("a cursor WITH HOLD", "Declare it without, and read it inside its transaction"),
     "prepare": ("PREPARE", "Execute the statement itself, with parameters"),
-    "listen": ("LISTEN", "Listen on a connection that goes straight to the server"),
+    "listen": ("LISTEN", "Use pool.listen(), with a direct address"),
     "seed": ("a random seed", "Set it on a connection that goes straight to the server"),
     "dblink": ("a dblink connection", "Give the connection string to dblink() itself"),
 }
@@ -68,8 +68,8 @@ def refuse_if_pointless(sql: bytes, effects: Effects, changes: Sequence[Change])
         what = {"setting": "the setting", "cursor": "the cursor"}.get(left[0], _LASTING[left[0]][0])
         raise psycopg.ProgrammingError(
             f"query() returns its connection at once, and {what} would end there, so this "
-            "SQL was not sent. Keep a connection with `with pool.connection()`, or for a setting use "
-            "use_settings()."
+            "SQL was not sent. Keep a connection with `with pool.connection()`, or use use_settings() for a "
+            "setting, pool.lock() for a lock, or pool.listen()."
         )
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import psycopg
 
+from .._runtime.scope import Guard, Scope, current_scope
 from .._sql.reader import NOTHING, Effects
 from ..errors import CommitOutcomeUnknown, one_line
-from .protocol import IDLE, Exchange, ask
+from .protocol import IDLE, INTRANS, Exchange, ask
 
 
 class Fenced(psycopg.OperationalError):
@@ -38,6 +39,31 @@ def has_written(loan: Any) -> Exchange[bool]:
     """Find out whether the open transaction has written anything. A NOTIFY is written only at the commit."""
     question = b"select pg_catalog.pg_current_xact_id_if_assigned() is not null"
     return loan.is_notify_pending or (yield from ask(loan.session.pgconn, question))
+
+
+def guards_of(conn: Any, loan: Any) -> list[Guard]:
+    """Return the locks under which the loan commits: its caller's, and those that it was borrowed under."""
+    if conn._pool is None or conn.read_only:
+        return []
+    scopes = [scope for inner in (current_scope(), loan.scope) if inner for scope in inner.chain()]
+    own = {id(guard): guard for scope in scopes for guard in scope.guards if _applies(guard, scope, loan)}
+    return [*own.values()]
+
+
+def _applies(guard: Guard, scope: Scope, loan: Any) -> bool:
+    # A connection outlasts the block that borrowed it. A thread with a copy of its context must not.
+    is_left = scope.is_over and not ((inner := current_scope()) and scope in inner.chain())
+    return guard.family == loan.session.family and not is_left
+
+
+def lost_lock(guards: list[Guard], loan: Any) -> Exchange[psycopg.Error | None]:
+    """Return the error for a lock that is lost. The server that would commit is asked, if it can be."""
+    pgconn = loan.session.pgconn
+    can_ask = pgconn.transaction_status in (IDLE, INTRANS) and not loan.is_unsynced
+    for guard in guards:
+        if error := guard.failure() or (can_ask and guard.failure((yield from ask(pgconn, guard.question)))):
+            return error  # type: ignore[no-any-return]
+    return None
 
 
 def has_ended(conn: Any, loan: Any) -> bool:

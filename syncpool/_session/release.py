@@ -13,6 +13,7 @@ from psycopg.pq.abc import PGresult
 from .._config.options import Options
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
+from .._runtime.scope import Scope
 from .._sql.settings import IDENTITY, apply_sql
 from ..errors import CommitOutcomeUnknown
 from ..events import CloseReason
@@ -141,6 +142,8 @@ def _end_transaction(
             failure = deadlines.rolled_back(loan, limit)
         elif loan.has_stray_cancel:
             failure = deadlines.stray_cancel()
+        elif Scope.has_any_guards and (failure := _refuse_without_lock(conn, loan, cut_at)):
+            pass
         elif not (session.fence_reason and (failure := _refuse_write(loan, cut_at))):
             return _commit(loan, options, troubles, cut_at)
         if session.invalid_reason and pgconn.transaction_status in (ACTIVE, UNKNOWN):
@@ -216,6 +219,18 @@ def _doubt(loan: Loan) -> psycopg.Error | None:
     if loan.session.fence_reason and loan.is_write_pending:
         return outcome.on_old_primary(loan.session.fence_reason)
     return None
+
+
+def _refuse_without_lock(conn: Any, loan: Loan, deadline: float) -> psycopg.Error | None:
+    """Return an error unless the transaction is under no lock of a job's, or that is still held."""
+    session = loan.session
+    try:
+        return protocol.drive(
+            session.pgconn, outcome.lost_lock(outcome.guards_of(conn, loan), loan), deadline
+        )
+    except psycopg.Error as error:
+        session.invalidate(CloseReason.LOST, error)
+        return outcome.lost(session.close_detail)
 
 
 def _refuse_write(loan: Loan, deadline: float) -> psycopg.Error | None:

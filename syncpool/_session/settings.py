@@ -54,7 +54,7 @@ def refuse_after_loss(unit: Scope, family: object) -> None:
         raise psycopg.ProgrammingError(
             f"this request's SQL made {what}, which has been lost with its transaction or its connection, so "
             "further queries would run without it. Give settings to use_settings(), which applies them to "
-            "every loan of the request. Take a lock in the code that needs it."
+            "every loan of the request. Take a lock in the code that needs it, or with pool.lock()."
         )
 
 

@@ -17,6 +17,7 @@ from psycopg.pq.abc import PGresult
 
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
+from .._runtime.scope import Scope
 from .._sql.reader import NOTHING
 from .._sql.settings import set_sql
 from ..events import CloseReason
@@ -107,6 +108,11 @@ def start_statement(conn: Any, loan: Loan) -> Exchange[None]:
         yield from deadline.refuse_statement(conn, loan, limit)
     if effects.commits:
         yield from _before_commit(conn, loan, writes_first=effects.writes)
+    elif Scope.has_any_guards and effects.writes and conn._autocommit and not loan.in_transaction:
+        error = yield from outcome.lost_lock(outcome.guards_of(conn, loan), loan)
+        if error:
+            loan.nothing_pending()
+            raise error
     if effects.ends and pgconn.transaction_status == INTRANS and loan.must_discard_plans():
         yield from send(conn, loan, (DISCARD_PLANS,))
     if effects.count == 1 and (effects.commits or effects.finishes_prepared):
@@ -195,7 +201,13 @@ def commit(conn: Any, loan: Loan, command: bytes) -> Exchange[PGresult | None]:
     session = loan.session
     _command_begins(loan)
     loan.is_wrapped = False
-    if current_limit() or session.fence_reason or loan.has_stray_cancel or conn._pipeline:
+    if (
+        current_limit()
+        or session.fence_reason
+        or loan.has_stray_cancel
+        or conn._pipeline
+        or Scope.has_any_guards
+    ):
         yield from _before_commit(conn, loan)
     status = session.pgconn.transaction_status
     if status == INTRANS and conn._pipeline is None and not session.is_open():
@@ -247,7 +259,8 @@ def _before_commit(conn: Any, loan: Loan, writes_first: bool = False) -> Exchang
     pgconn = session.pgconn
     # In a pipeline, libpq's status is only as recent as the last Sync. And the statements ahead of the commit
     # must be done before it is sent, or a cancel that is meant for them could hit it.
-    is_unsure = current_limit() or session.fence_reason or pgconn.transaction_status == INERROR
+    guards = outcome.guards_of(conn, loan) if Scope.has_any_guards else []
+    is_unsure = current_limit() or session.fence_reason or guards or pgconn.transaction_status == INERROR
     if pipeline and is_unsure and not deadline.passed_for(conn):
         yield from pipeline._sync_gen()
         if pgconn.transaction_status == IDLE:  # in autocommit, that Sync was the commit
@@ -256,6 +269,12 @@ def _before_commit(conn: Any, loan: Loan, writes_first: bool = False) -> Exchang
         yield from deadline.refuse_commit(conn, loan, limit)
     if loan.has_stray_cancel:
         raise deadline.stray_cancel()
+    if guards and (error := (yield from outcome.lost_lock(guards, loan))):
+        if pgconn.transaction_status != IDLE:
+            session.statements.forget()
+            yield from protocol.command(conn, b"ROLLBACK")
+        loan.nothing_pending()
+        raise error
     if session.fence_reason and pgconn.transaction_status == INTRANS:
         if writes_first or (yield from outcome.has_written(loan)):
             session.statements.forget()

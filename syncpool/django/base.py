@@ -432,7 +432,8 @@ class DatabaseWrapper(DjangoWrapper):
             self.close()
             if had_lock:
                 raise OperationalError(
-                    "the connection has been lost, and with it this worker's advisory lock. Take it again."
+                    "the connection has been lost, and with it this worker's advisory lock. Take it again, "
+                    "best with connection.pool.lock()."
                 ) from error
             return False
 

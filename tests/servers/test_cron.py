@@ -1,4 +1,4 @@
-"""The example job connects once, waits out a restart, never overlaps itself, and exits with a true status."""
+"""The example job waits out a restart, never overlaps itself, and exits with a true status."""
 
 import sys
 from contextlib import contextmanager
@@ -55,15 +55,15 @@ def held_up(server, job):
         conn.close()
 
 
-def test_job_connects_once(server, job):
+def test_job_connects_once_for_its_lock_and_once_for_its_work(server, job):
     server.sql("create database counted")
     try:
         run = job(DATABASE_URL=server.conninfo(dbname="counted"))
         assert (status(run), run.log()) == (0, "updated 0 daily totals\n")
         until(lambda: not backends(server))
         sessions = "select sessions, sessions_abandoned from pg_stat_database where datname = 'counted'"
-        until(lambda: server.sql(sessions) != [(0, 0)])
-        assert server.sql(sessions) == [(1, 0)]
+        until(lambda: server.sql(sessions)[0][0] >= 2)
+        assert server.sql(sessions) == [(2, 0)]
     finally:
         server.sql("drop database counted with (force)")
 
@@ -71,7 +71,8 @@ def test_job_connects_once(server, job):
 def test_second_run_leaves_while_the_first_is_at_work(server, job):
     with held_up(server, job) as first:
         second = job()
-        assert (status(second), second.log()) == (75, "nightly_job: another run is at work\n")
+        assert status(second) == 75
+        assert "another run is at work: the lock 'nightly_job' is held by backend pid" in second.log()
     assert (status(first), first.log()) == (0, "updated 1 daily totals\n")
     assert_folded_once(server)
 
@@ -84,10 +85,11 @@ def test_job_that_starts_during_a_restart_waits(server, job):
     assert_folded_once(server)
 
 
-def test_job_that_a_restart_interrupts_starts_again(server, job):
+def test_job_that_a_restart_interrupts_stops_and_can_be_run_again(server, job):
     with held_up(server, job) as run, stopped(server, "immediate"):
         until(lambda: "will keep trying" in run.log())
-    assert status(run) == 0
+    assert (status(run), "has been lost" in run.log(), remaining(server)) == (1, True, 6)
+    assert status(job()) == 0
     assert_folded_once(server)
 
 

@@ -1,0 +1,1 @@
+"""Locks and listeners, each on a connection of its own."""

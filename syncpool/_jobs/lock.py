@@ -1,0 +1,191 @@
+"""`ConnectionPool.lock`: an advisory lock for a whole job, which stops the job if it is lost."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+import psycopg
+
+from .._config import options as checked
+from .._pool.checkout import within_deadline
+from .._pool.handle import PoolHandle
+from .._runtime.clock import Clock
+from .._runtime.scope import Scope, current_scope
+from .._runtime.worker import Worker
+from ..errors import LockLost, LockUnavailable, one_line
+from .link import SILENCE, Link, own_timeouts
+
+#: How often the lock's connection is asked, which also keeps proxies from taking it for idle.
+HEARTBEAT = 1.0
+#: How often a lock that is taken is tried again. A wait on the server would hold back vacuum.
+RETRY = 0.1
+
+_STARTED = b"extract(epoch from pg_catalog.pg_postmaster_start_time())::pg_catalog.int8"
+_ROWS = b"""from pg_catalog.pg_locks where locktype = 'advisory' and granted
+and classid = '%d' and objid = '%d' and objsubid = 1"""
+_HOLDER = b"""select pid, application_name, usename, client_addr from (select pid %s and database = (
+select oid from pg_catalog.pg_database where datname = pg_catalog.current_database())) as holders
+left join pg_catalog.pg_stat_activity using (pid)"""
+
+
+def key_of(name: object) -> int:
+    """Return the advisory lock's key. Two releases may run side by side, so this must never change."""
+    if isinstance(name, bool) or not isinstance(name, (str, int)):
+        raise TypeError(f"a lock's name must be a str or an int, not {type(name).__name__}")
+    if isinstance(name, int):
+        if not -(2**63) <= name < 2**63:
+            raise ValueError("a lock's number must fit a bigint, from -2**63 to 2**63 - 1")
+        return name
+    if not checked.short_text("a lock's name", name):
+        raise ValueError("a lock's name is empty")
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big", signed=True)
+
+
+@contextmanager
+def holding(handle: PoolHandle, name: str | int, timeout: float) -> Iterator[Lock]:
+    """Take a lock, and have every commit in the caller's context make sure of it."""
+    lock, scope = Lock(handle, name), Scope(current_scope())
+    heartbeat = Worker(handle.reporter.thread_name("lock"), lock, Lock._beat)
+    try:
+        lock._take(timeout)
+        heartbeat.start()
+        scope.guard(handle.options.family, lock._question, lock._failure)
+        try:
+            scope.open()
+            yield lock
+        finally:
+            scope.close()
+        if lock._link.pool.is_current_process():
+            lock.check()
+    finally:
+        try:
+            lock._let_go()
+        finally:
+            lock._link.close()
+            heartbeat.wake()
+
+
+class Lock:
+    """What ``with pool.lock(name) as lock`` gives. Any thread may use it."""
+
+    def __init__(self, handle: PoolHandle, name: str | int) -> None:
+        #: The key of the advisory lock, as `pg_advisory_lock` takes it.
+        self.key = key_of(name)
+        self._name = name
+        self._handle = handle
+        self._rows = _ROWS % divmod(self.key % 2**64, 2**32)
+        #: Asks any connection whether its server has this very lock.
+        self._question = b""
+        self._why_lost = ""
+        self._is_held = False
+        self._link = Link(handle.local())
+        self._asking = threading.Lock()
+
+    def check(self) -> None:
+        """Ask the server whether the lock is still held. As a rule this takes one round trip.
+
+        :raises LockLost: If it is not, if the server doesn't answer, or if the block has ended.
+        """
+        if not self._link.pool.is_current_process():  # its connection is the parent's
+            self._ask_present_server(must_answer=True)
+        else:
+            with self._asking:
+                self._ask_own_connection()
+        if error := self._failure():
+            raise error
+
+    def _take(self, timeout: float) -> None:
+        link, options, began = self._link, self._handle.options, Clock.now()
+        give_up_at, limit = within_deadline(began + timeout), max(options.timeout, SILENCE)
+        # Behind a transaction pooler, only an open transaction keeps a session. This one has no snapshot
+        # between its statements.
+        is_shared = options.route.shares_sessions
+        attempt = b"select pg_catalog.pg_try_advisory_lock"
+        if is_shared:
+            begin = b"begin isolation level read committed; %s;" % own_timeouts(local=True)
+            attempt = begin + b"select pg_catalog.pg_try_advisory_xact_lock"
+        attempt += b"('%d'::pg_catalog.int8), pg_catalog.pg_backend_pid(), %s" % (self.key, _STARTED)
+        while True:
+            link.connect_or_raise(within_deadline(Clock.now() + options.timeout))
+            try:
+                is_taken, pid, started = link.execute(attempt, limit)
+                if is_taken == "t":
+                    break
+                holder = link.execute(_HOLDER % self._rows) if Clock.now() >= give_up_at else None
+                if is_shared:
+                    link.execute(b"rollback")
+            except psycopg.OperationalError:
+                if Clock.now() >= max(give_up_at, within_deadline(began + options.timeout)):
+                    raise
+                holder = None
+            if holder is not None:
+                raise LockUnavailable(f"the lock {self._name!r} is held by {_describe(holder)}")
+            time.sleep(max(RETRY / 10, min(RETRY, give_up_at - Clock.now())))
+        held = b"exists(select %s and pid = %d)" % (self._rows, int(pid))
+        self._question = b"select %s = %d and %s" % (_STARTED, int(started), held)
+        self._is_held = True
+
+    def _let_go(self) -> None:
+        """Release the lock, and wait for that, so that the next run finds it free."""
+        if self._link.pool.is_current_process():
+            with self._asking, suppress(psycopg.Error):
+                was_held, self._is_held = self._is_held, False
+                if was_held and not self._why_lost:
+                    is_shared = self._handle.options.route.shares_sessions
+                    unlock = b"select pg_catalog.pg_advisory_unlock_all()"
+                    self._link.execute(b"rollback" if is_shared else unlock)
+        self._why_lost = self._why_lost or "its `with` block has ended"
+
+    def _failure(self, is_held: bool = True) -> LockLost | None:
+        """Return the error for a lock that is known to be lost. `is_held` is an answer to `_question`."""
+        if not (is_held or self._why_lost):
+            self._why_lost = "the server that the pool now reaches doesn't have it"
+        if not self._why_lost:
+            return None
+        return LockLost(
+            f"the lock {self._name!r} has been lost, so another run may be at work: {self._why_lost}. "
+            "Nothing more is committed in its block."
+        )
+
+    def _ask_own_connection(self) -> None:
+        link = self._link
+        if self._why_lost or not self._is_held:
+            return
+        try:
+            link.execute(b"select 1")
+        except psycopg.Error as error:
+            self._why_lost = one_line(error)
+            return
+        link.pool.source.keep_checking(Clock.now() + HEARTBEAT)
+        if link.generation != (generation := link.pool.state.generation) and self._ask_present_server():
+            link.generation = generation
+
+    def _ask_present_server(self, must_answer: bool = False) -> bool:
+        """Ask the server that the pool would connect to now. Return whether it has answered."""
+        try:
+            with closing(Link(self._handle.local())) as other:
+                other.connect_or_raise(Clock.now() + SILENCE)
+                self._failure(other.execute(self._question) == ["t"])
+        except psycopg.Error as error:
+            if must_answer:
+                self._why_lost = self._why_lost or one_line(error)
+            return False
+        return True
+
+    def _beat(self, message: object) -> float | None:
+        with self._asking:
+            self._ask_own_connection()
+            return HEARTBEAT if self._is_held and not self._why_lost else None
+
+
+def _describe(holder: list[str]) -> str:
+    """Return who holds a lock, as far as the server shows that to this role."""
+    if not holder:
+        return "another session"
+    pid, application, user, address = holder
+    known = [f"application {application!r}" * bool(application), f"user {user!r}" * bool(user), address]
+    return one_line(", ".join(filter(None, [f"backend pid {pid or 'unknown'}", *known])))

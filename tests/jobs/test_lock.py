@@ -1,0 +1,359 @@
+"""`pool.lock()`: one holder at a time, and no commit without it."""
+
+import contextvars
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import psycopg
+import pytest
+import sqlalchemy
+from sqlalchemy.orm import Session
+
+import syncpool
+from syncpool import LockLost, LockUnavailable
+from syncpool._jobs import link, lock
+from tests.testbed import PgBouncer, Pgpool
+
+from ..helpers import PATIENCE, backends, ids, in_thread, run_python, stopped, terminate, until
+
+pytestmark = pytest.mark.usefixtures("table")
+INSERT = "insert into t values (1)"
+HOLDERS = "select pid from pg_locks where locktype = 'advisory'"
+
+
+def holders(server):
+    return [pid for (pid,) in server.sql(HOLDERS)]
+
+
+@pytest.fixture(params=["direct", "transaction", "session"])
+def any_route(request, make_pool, server):
+    """Makes pools, straight to the server and through PgBouncer."""
+    with ExitStack() as stack:
+        if request.param == "direct":
+            yield make_pool
+            return
+        conninfo = stack.enter_context(PgBouncer(server, request.param)).conninfo()
+        yield lambda **options: stack.enter_context(make_pool(conninfo, pooler=request.param, **options))
+
+
+@pytest.fixture
+def no_heartbeat(monkeypatch):
+    """Leaves a loss for the commit or the check itself to find."""
+    monkeypatch.setattr(lock.Lock, "_beat", lambda self, message: None)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("nightly", 3043134503785307926), ("nächtlich", None), (-1, -1), (2**63 - 1, 2**63 - 1)]
+)
+def test_key_is_what_other_programs_lock_on(pool, server, name, key):
+    in_sql = "select ('x' || left(encode(sha256(convert_to(%s, 'UTF8')), 'hex'), 16))::bit(64)::bigint"
+    with pool.lock(name) as held:
+        assert held.key == (server.sql(in_sql, [name])[0][0] if isinstance(name, str) else key)
+        assert key in (None, held.key)
+        assert server.sql("select pg_try_advisory_lock(%s::bigint)", [held.key]) == [(False,)]
+        pool.query(INSERT)
+    assert (holders(server), ids(server)) == ([], [1])
+
+
+@pytest.mark.parametrize("name", [None, 1.5, True, b"x", "", "x" * 201, 2**63])
+def test_a_bad_name_is_refused(pool, name):
+    with pytest.raises((TypeError, ValueError), match="lock's"):
+        pool.lock(name)
+
+
+def test_second_holder_is_refused_by_name_or_waits(any_route, server):
+    first, second = any_route(name="first"), any_route()
+
+    def wait_for_it():
+        with second.lock("job", timeout=PATIENCE):
+            return True
+
+    with first.lock("job"):
+        with pytest.raises(
+            LockUnavailable, match=f"'job' is held by backend pid {holders(server)[0]}, .*first"
+        ):
+            second.lock("job").__enter__()
+        with pytest.raises(LockUnavailable), syncpool.deadline(0.3):
+            second.lock("job", timeout=None).__enter__()
+        waiter = in_thread(wait_for_it)
+        with second.lock("other"):
+            assert not waiter.done()
+    assert waiter()
+
+
+def test_lock_outlasts_every_timeout_takes_no_slot_and_holds_no_snapshot(any_route, server, caplog):
+    limits = dict.fromkeys(("idle_session_timeout", "idle_in_transaction_session_timeout"), "300ms")
+    pool = any_route(max_size=1, leak_threshold=0.5, max_lifetime=0.5)
+    with psycopg.connect(server.conninfo(), autocommit=True) as admin:
+        for name, value in limits.items():
+            admin.execute(f"alter role postgres set {name} = '{value}'")
+        try:
+            with pool.lock("job") as held:
+                admin.execute("alter role postgres reset all; select pg_sleep(1.5)")
+                xmin = f"select backend_xmin, backend_xid from pg_stat_activity where pid in ({HOLDERS})"
+                until(lambda: server.sql(xmin) == [(None, None)])
+                held.check()
+                pool.run(lambda conn: conn.execute(INSERT))
+        finally:
+            admin.execute("alter role postgres reset all")
+    assert (ids(server), pool.metrics().leaks) == ([1], 0)
+
+
+def at_exit(pool):
+    with pool.connection() as conn:
+        conn.execute(INSERT)
+
+
+def by_commit(pool):
+    with pool.connection() as conn:
+        conn.execute(INSERT)
+        conn.commit()
+
+
+def by_sql(pool):
+    with pool.connection() as conn:
+        conn.execute(INSERT)
+        conn.execute("commit")
+
+
+def by_block(pool):
+    with pool.connection() as conn, conn.transaction():
+        conn.execute(INSERT)
+
+
+def in_pipeline(pool):
+    with pool.connection() as conn, conn.pipeline():
+        conn.execute(INSERT)
+        conn.commit()
+
+
+def in_autocommit(work):
+    def run(pool):
+        with pool.connection() as conn:
+            conn.autocommit = True
+            work(conn)
+
+    return run
+
+
+def by_orm(pool):
+    try:
+        with Session(syncpool.sqlalchemy.create_engine(pool)) as session, session.begin():
+            session.execute(sqlalchemy.text(INSERT))
+    except sqlalchemy.exc.OperationalError as error:
+        raise error.orig from None
+
+
+def copy_in(conn):
+    with conn.cursor().copy("copy t (id) from stdin") as copy:
+        copy.write_row([1])
+
+
+COMMITS = {
+    **{way.__name__: way for way in (at_exit, by_commit, by_sql, by_block, in_pipeline, by_orm)},
+    "query": lambda pool: pool.query(INSERT),
+    "run": lambda pool: pool.run(lambda conn: conn.execute(INSERT)),
+    "autocommit": in_autocommit(lambda conn: conn.execute(INSERT)),
+    "script": in_autocommit(lambda conn: conn.execute(f"begin; {INSERT}; commit")),
+    "executemany": in_autocommit(lambda conn: conn.cursor().executemany("insert into t values (%s)", [[1]])),
+    "stream": in_autocommit(lambda conn: list(conn.cursor().stream(f"{INSERT} returning id"))),
+    "copy": in_autocommit(copy_in),
+    "thread": lambda pool: in_thread(contextvars.copy_context().run, at_exit, pool)(),
+}
+
+
+@pytest.mark.parametrize("settings", [None, {"app.job": "nightly"}], ids=["plain", "settings"])
+def test_each_kind_of_commit_works_under_the_lock_and_not_after_its_loss(
+    any_route, server, no_heartbeat, settings
+):
+    pool, outcomes = any_route(settings=settings, max_size=1), {}
+    for name, commit in COMMITS.items():
+        with pytest.raises(LockLost, match="'job' has been lost"), pool.lock("job"):
+            commit(pool)
+            committed = server.sql("delete from t returning id")
+            terminate(server, *holders(server))
+            with pytest.raises(LockLost):
+                commit(pool)
+            outcomes[name] = committed, ids(server)
+    assert outcomes == dict.fromkeys(COMMITS, ([(1,)], []))
+    assert pool.metrics().connects == 1
+
+
+def test_a_loss_stops_only_the_block_and_only_this_pool(make_pool, server, no_heartbeat):
+    pool, other = make_pool(), make_pool()
+    with pytest.raises(LockLost), pool.lock("job") as held:
+        conn = pool.getconn()
+        terminate(server, *holders(server))
+        with pytest.raises(LockLost):
+            held.check()
+        in_thread(pool.query, "insert into t values (1)")()
+        other.query("insert into t values (2)")
+        conn.execute("insert into t values (0)")
+        with pytest.raises(LockLost):  # it was borrowed in the block
+            in_thread(conn.commit)()
+    conn.execute("insert into t values (3)")
+    conn.commit()
+    pool.putconn(conn)
+    assert ids(server) == [1, 2, 3]
+
+
+def test_the_blocks_own_error_is_not_hidden_and_check_fails_afterwards(pool, server):
+    with pytest.raises(KeyError), pool.lock("job") as held:
+        raise KeyError
+    assert holders(server) == []
+    with pytest.raises(LockLost, match="block has ended"):
+        held.check()
+
+
+def test_a_dead_link_is_noticed_by_the_heartbeat(make_pool, relay, monkeypatch):
+    pool = make_pool(relay.conninfo)
+    with pytest.raises(LockLost, match="did not answer"), pool.lock("job") as held:
+        relay.freeze()
+        until(lambda: held._why_lost)
+        relay.thaw()
+
+
+def test_replacing_the_pools_connections_loses_no_lock(pool, server):
+    with pool.lock("job") as held:
+        pool.drain()
+        held.check()
+        pool.query(INSERT)
+    assert ids(server) == [1]
+
+
+def test_a_pooler_that_the_pool_is_not_told_of_is_refused(make_pool, server):
+    with PgBouncer(server) as bouncer, make_pool(bouncer.conninfo()) as pool:
+        with pytest.raises(syncpool.ConnectionRejected, match="pooler="), pool.lock("job"):
+            pass
+
+
+def test_lock_works_behind_pgpool(server):
+    with Pgpool(server) as pgpool, syncpool.ConnectionPool(pgpool.conninfo()) as pool, pool.lock("job"):
+        pool.query(INSERT)
+        assert (len(holders(server)), ids(server)) == (1, [1])
+
+
+def test_server_that_is_down_is_a_timeout(make_pool, server):
+    with stopped(server), pytest.raises(syncpool.PoolTimeout), make_pool(timeout=link.POLL).lock("job"):
+        pass
+
+
+#: Takes the lock as soon as it can, and then commits its name at each line of input.
+JOB = """
+import sys, syncpool
+pool = getattr(syncpool, sys.argv[1])(sys.argv[2], timeout=30)
+try:
+    with pool.lock("job", timeout=None) as lock:
+        print("locked", flush=True)
+        for line in sys.stdin:
+            if line.strip() == "check":
+                lock.check()
+            else:
+                pool.run(lambda conn: conn.execute("insert into t values (%s)", [int(line)]), attempts=10)
+            print("done", flush=True)
+except syncpool.LockLost:
+    print("lost", flush=True)
+"""
+
+
+@pytest.fixture
+def start_job():
+    with ExitStack() as stack:
+
+        def start(cls, conninfo):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            command = [sys.executable, "-c", JOB, cls.__name__, conninfo]
+            process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+            stack.callback(process.kill)
+
+            def tell(line=None):
+                if line is not None:
+                    print(line, file=process.stdin, flush=True)
+                return process.stdout.readline().strip()
+
+            process.tell = tell
+            return process
+
+        yield start
+
+
+def test_a_killed_holder_hands_the_lock_to_the_next_process(pool_class, server, start_job):
+    first = start_job(pool_class, server.conninfo())
+    assert (first.tell(), first.tell(1)) == ("locked", "done")
+    second = start_job(pool_class, server.conninfo())
+    until(lambda: backends(server, "query like '%pg_try_advisory_lock%'") - set(holders(server)))
+    first.kill()
+    assert (second.tell(), second.tell(2), ids(server)) == ("locked", "done", [1, 2])
+
+
+@pytest.mark.parametrize("step", ["check", 3])
+def test_after_a_restart_only_the_new_holder_commits(pool_class, server, start_job, step):
+    first = start_job(pool_class, server.conninfo())
+    assert (first.tell(), first.tell(1)) == ("locked", "done")
+    second = start_job(pool_class, server.conninfo())
+    with stopped(server, "immediate"):
+        pass
+    assert (second.tell(), first.tell(step), second.tell(2)) == ("locked", "lost", "done")
+    assert ids(server) == [1, 2]
+
+
+@pytest.mark.parametrize("step", ["check", 3])
+def test_after_a_failover_that_leaves_the_old_primary_up_the_old_holder_stops(pair, start_job, step):
+    first = start_job(syncpool.FailoverPool, pair.conninfo())
+    assert (first.tell(), first.tell(1)) == ("locked", "done")
+    pair.catch_up()
+    pair.promote()
+    second = start_job(syncpool.FailoverPool, pair.conninfo())
+    assert (second.tell(), second.tell(2)) == ("locked", "done")
+    assert until(lambda: first.tell(step) == "lost")
+    assert ids(pair.primary) == [1, 2]
+
+
+def test_a_forked_child_works_under_its_parents_lock_and_cannot_release_it(server, pool_class):
+    program = """
+        import os, sys, warnings, syncpool
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        pool = getattr(syncpool, sys.argv[2])(sys.argv[1])
+
+        def in_child(work):
+            if not (child := os.fork()):
+                try:
+                    work()
+                except syncpool.LockLost:
+                    print("lost", flush=True)
+                sys.exit()  # which leaves the block
+            os.waitpid(child, 0)
+
+        try:
+            with pool.lock("job") as lock:
+                in_child(lambda: (lock.check(), pool.query("insert into t values (1)")))
+                lock.check()
+                with syncpool.ConnectionPool(sys.argv[1]) as other:
+                    other.query("select pg_terminate_backend(pid, 9000) from pg_locks where objsubid = 1")
+                in_child(lock.check)
+                in_child(lambda: pool.query("insert into t values (2)"))
+        except syncpool.LockLost:
+            print("lost")
+    """
+    assert (run_python(program, server.conninfo(), pool_class.__name__), ids(server)) == ("lost\n" * 3, [1])
+
+
+def test_greenlets_take_turns_and_listen(server, pool_class):
+    program = """
+        from gevent import monkey; monkey.patch_all()
+        import gevent, sys, syncpool
+        pool, order = getattr(syncpool, sys.argv[2])(sys.argv[1], timeout=30), []
+
+        def job(number):
+            with pool.lock("job", timeout=30):
+                order.append(number)
+                pool.query("select pg_notify('done', %s), pg_sleep(0.05)", [str(number)])
+                order.append(number)
+
+        with pool.listen("done") as listener:
+            reader = gevent.spawn(lambda: [int(note.payload) for note in listener.notifies(stop_after=3)])
+            gevent.joinall([gevent.spawn(job, number) for number in range(3)], raise_error=True)
+            print(order[::2] == order[1::2] == reader.get())
+    """
+    assert run_python(program, server.conninfo(), pool_class.__name__) == "True\n"
