@@ -70,17 +70,15 @@ class Read:
         # The generation is read first. If it is the same after the checkout, the status was of that server.
         generation, status, is_full = state.generation, replica.source.status, state.is_full
         assert status.identity is not None
-        if after is not None and is_reached(status.identity, status.lag.replayed, after):
-            after = None  # there is no need to ask
-        if after is not None and (
-            is_full or status.lag.snapshot
-        ):  # a snapshot can't be compared with a token
-            return "behind_token"
         # A pool that is full, or at a label's limit, is only busy. Any other wait may be for a dead server,
         # so time is kept back.
         is_busy = is_full or (options.pattern is not None and state.is_at_limit(options.pattern))
         timeout = (deadline - now) / (1 if is_busy else 2)
-        if after is not None and not is_busy:  # the primary may have to serve it in any case
+        if after is None or is_reached(status.identity, status.lag.replayed, after):
+            after = None  # there is no need to ask
+        elif is_busy or status.lag.snapshot:  # a snapshot can't be compared with a token
+            return "behind_token"
+        else:  # no read waits long for a replica that may turn out to be behind
             timeout = min(timeout, MAX_PROBE_TIMEOUT)
         # `dataclasses.replace` would add a third to the cost of a plain checkout.
         options = CheckoutOptions(

@@ -4,6 +4,7 @@ import pytest
 
 from syncpool import PoolTimeout, TooManyRequests, deadline
 
+from ..helpers import until
 from .conftest import login, reads_reach, served_by, write
 
 
@@ -43,3 +44,15 @@ def test_each_server_has_the_limits_and_a_held_back_read_stays_off_the_primary(r
             router.pool.getconn(0, label="report")
         with router.replica(), pytest.raises(TooManyRequests, match=r"replica-1.*queue_target"):
             served_by(router)
+
+
+def test_token_read_does_not_wait_at_the_limit_of_a_replica_that_is_behind(cluster, route):
+    standby = cluster.standbys[0]
+    router = route([standby.conninfo()], max_lag=600, max_size=3, label_limits={"report": 1})
+    reads_reach(router, standby)
+    standby.sql("select pg_wal_replay_pause()")
+    until(lambda: standby.sql("select pg_get_wal_replay_pause_state()") == [("paused",)])
+    write(router)
+    assert served_by(router, after=router.position()) == cluster.primary.port
+    with router.replica(label="report", fallback=False):
+        assert served_by(router, after=router.position(), label="report") == cluster.primary.port
