@@ -349,7 +349,8 @@ class ConnectionPool(Generic[Conn]):
         """Hold an advisory lock for a ``with`` block, so that a job runs only once across machines.
 
         The lock has a connection of its own, outside `max_size`. If it is lost, `Lock.check`, each commit on
-        this pool inside the block, and the end of the block raise `LockLost`.
+        this pool inside the block, and the end of the block raise `LockLost`. The next holder gets the lock
+        only once any commit that was already under way has ended.
 
         :param name: Text, or the number that other programs pass to ``pg_advisory_lock()``.
         :param timeout: How long to wait while another session holds it. ``None`` is no limit.

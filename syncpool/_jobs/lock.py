@@ -45,6 +45,10 @@ def key_of(name: object) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big", signed=True)
 
 
+def _rows_of(key: int) -> bytes:
+    return _ROWS % divmod(key % 2**64, 2**32)
+
+
 @contextmanager
 def holding(handle: PoolHandle, name: str | int, timeout: float) -> Iterator[Lock]:
     """Take a lock, and have every commit in the caller's context make sure of it."""
@@ -77,7 +81,10 @@ class Lock:
         self.key = key_of(name)
         self._name = name
         self._handle = handle
-        self._rows = _ROWS % divmod(self.key % 2**64, 2**32)
+        self._rows = _rows_of(self.key)
+        #: The key of a shared lock that each commit holds from its question to its end. A new holder waits
+        #: until nobody has it, so a commit that was told "held" can't land after the next run has begun.
+        self._commit_key = key_of(f"syncpool: a commit under {self.key}")
         #: Asks any connection whether its server has this very lock.
         self._question = b""
         self._why_lost = ""
@@ -113,11 +120,14 @@ class Lock:
             link.connect_or_raise(within_deadline(Clock.now() + options.timeout))
             try:
                 is_taken, pid, started = link.execute(attempt, limit)
-                if is_taken == "t":
+                rows = _rows_of(self._commit_key) if is_taken == "t" else self._rows
+                is_last_try = Clock.now() >= give_up_at
+                holder = link.execute(_HOLDER % rows) if is_taken == "t" or is_last_try else None
+                if is_taken == "t" and not holder:
                     break
-                holder = link.execute(_HOLDER % self._rows) if Clock.now() >= give_up_at else None
-                if is_shared:
-                    link.execute(b"rollback")
+                if is_shared or is_taken == "t":
+                    self._unlock()
+                holder = holder if is_last_try else None
             except psycopg.OperationalError:
                 if Clock.now() >= max(give_up_at, within_deadline(began + options.timeout)):
                     raise
@@ -126,8 +136,14 @@ class Lock:
                 raise LockUnavailable(f"the lock {self._name!r} is held by {_describe(holder)}")
             time.sleep(max(RETRY / 10, min(RETRY, give_up_at - Clock.now())))
         held = b"exists(select %s and pid = %d)" % (self._rows, int(pid))
-        self._question = b"select %s = %d and %s" % (_STARTED, int(started), held)
+        mark = b"pg_catalog.pg_try_advisory_xact_lock_shared('%d'::pg_catalog.int8)" % self._commit_key
+        # CASE puts the mark ahead of the look at the locks.
+        self._question = b"select case when %s then %s = %d and %s end" % (mark, _STARTED, int(started), held)
         self._is_held = True
+
+    def _unlock(self) -> None:
+        is_shared = self._handle.options.route.shares_sessions
+        self._link.execute(b"rollback" if is_shared else b"select pg_catalog.pg_advisory_unlock_all()")
 
     def _let_go(self) -> None:
         """Release the lock, and wait for that, so that the next run finds it free."""
@@ -135,9 +151,7 @@ class Lock:
             with self._asking, suppress(psycopg.Error):
                 was_held, self._is_held = self._is_held, False
                 if was_held and not self._why_lost:
-                    is_shared = self._handle.options.route.shares_sessions
-                    unlock = b"select pg_catalog.pg_advisory_unlock_all()"
-                    self._link.execute(b"rollback" if is_shared else unlock)
+                    self._unlock()
         self._why_lost = self._why_lost or "its `with` block has ended"
 
     def _failure(self, is_held: bool = True) -> LockLost | None:

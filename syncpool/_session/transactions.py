@@ -1,8 +1,8 @@
 """What the pool sends around a borrower's statements and commits, so that its promises hold for each.
 
 An autocommit statement is *wrapped* where that takes a transaction: for the settings behind a transaction
-pooler, or to keep it from writing on a former primary. The pool then begins one ahead of the statement, and
-commits it when the server would have.
+pooler, to keep it from writing on a former primary, or to make sure of a job's lock at its commit. The pool
+then begins one ahead of the statement, and commits it when the server would have.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ from .reset import DISCARD_PLANS
 
 #: Outside a transaction the server refuses these, and a wrap would hide that.
 _NEED_TRANSACTION = ("lock", "declare")
+#: These do the same in a transaction as outside one. DO, CALL and some DDL don't.
+_ON_ROWS = ("select", "with", "insert", "update", "delete", "merge", "copy", "truncate", "refresh", "execute")
 #: What the server says of a statement that can't run in a transaction, or that tries to end one.
 _NOT_IN_TRANSACTION = ("25001", "2D000")
 #: The server reports these to the client, which shows them in `Connection.info`.
@@ -73,7 +75,8 @@ def begin_command(conn: Any, loan: Loan) -> bytes:
     local = loan.local
     if local and local.only_lifts_limits and (effects.runs_alone or effects.is_procedure):
         local = None  # if the server has a limit of its own, that raises
-    if not (is_read_only or local or (effects.count > 1 and loan.must_discard_plans())):
+    is_guarded = Scope.has_any_guards and _can_check_lock_at_commit(conn, loan)
+    if not (is_read_only or local or is_guarded or (effects.count > 1 and loan.must_discard_plans())):
         return b""
     if status != IDLE and (status != ACTIVE or loan.in_transaction):
         return b""
@@ -81,6 +84,13 @@ def begin_command(conn: Any, loan: Loan) -> bytes:
     if effects.count <= 1 and (is_control or not effects.count or effects.command in _NEED_TRANSACTION):
         return b""
     return b"BEGIN READ ONLY" if is_read_only else b"BEGIN"
+
+
+def _can_check_lock_at_commit(conn: Any, loan: Loan) -> bool:
+    """Return whether the statement may write under a job's lock, and would do the same in a transaction."""
+    effects = loan.last
+    is_plain = effects.count == 1 and effects.command in _ON_ROWS
+    return bool(is_plain and effects.writes and outcome.guards_of(conn, loan))
 
 
 def start_statement(conn: Any, loan: Loan) -> Exchange[None]:

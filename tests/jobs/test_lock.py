@@ -180,6 +180,61 @@ def test_each_kind_of_commit_works_under_the_lock_and_not_after_its_loss(
     assert pool.metrics().connects == 1
 
 
+def is_blocked(server):
+    return server.sql("select pid from pg_locks where not granted")
+
+
+def test_the_next_holder_waits_for_a_commit_that_is_under_way(any_route, server, no_heartbeat):
+    first, second, found = any_route(), any_route(), {}
+    server.sql(
+        "create or replace function gate() returns trigger language plpgsql "
+        "as 'begin perform pg_advisory_xact_lock(0, 0); return null; end'; "
+        "create constraint trigger gate after insert on t initially deferred "
+        "for each row execute function gate()"
+    )
+    ways = {name: commit for name, commit in COMMITS.items() if name != "script"}
+    with psycopg.connect(server.conninfo()) as gate:
+        for name, commit in ways.items():
+            with pytest.raises(LockLost), first.lock("job"):
+                [holder] = holders(server)
+                gate.execute("select pg_advisory_xact_lock(0, 0)")
+                committer = in_thread(contextvars.copy_context().run, commit, first)
+                until(lambda: is_blocked(server))
+                terminate(server, holder)
+                try:
+                    with pytest.raises(LockUnavailable, match="backend pid"), second.lock("job"):
+                        pass
+                finally:
+                    gate.rollback()
+                with second.lock("job", timeout=PATIENCE):
+                    found[name] = server.sql("delete from t returning id")
+                committer()
+    assert found == {name: [(1,)] for name in ways}
+
+
+@pytest.mark.parametrize("name", ["query", "autocommit", "executemany", "stream", "copy"])
+def test_an_autocommit_statement_that_outlasts_the_lock_is_rolled_back(any_route, server, no_heartbeat, name):
+    pool = any_route()
+    with psycopg.connect(server.conninfo()) as gate, pytest.raises(LockLost), pool.lock("job"):
+        gate.execute("lock table t")
+        committer = in_thread(contextvars.copy_context().run, COMMITS[name], pool)
+        until(lambda: is_blocked(server))
+        terminate(server, *holders(server))
+        gate.rollback()
+        committer()
+    assert ids(server) == []
+
+
+def test_statements_that_cannot_run_in_a_transaction_work_under_the_lock(pool, server):
+    with pool.lock("job"), pool.connection() as conn:
+        conn.autocommit = True
+        conn.execute("vacuum t")
+        conn.execute("create index concurrently on t (id)")
+        conn.execute(f"do $$begin {INSERT}; commit; end$$")
+        conn.execute("begin isolation level serializable; insert into t values (2); commit")
+    assert ids(server) == [1, 2]
+
+
 def test_a_loss_stops_only_the_block_and_only_this_pool(make_pool, server, no_heartbeat):
     pool, other = make_pool(), make_pool()
     with pytest.raises(LockLost), pool.lock("job") as held:
