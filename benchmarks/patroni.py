@@ -24,7 +24,7 @@ from .drills.pools import CONTENDERS
 from .evidence import faults
 
 FAULTS = ("switchover", "killed", "frozen")
-SYNCPOOL, PEER = (each for each in CONTENDERS if each.name in ("syncpool, defaults", "psycopg_pool, best"))
+SYNCPOOL, PEER = (each for each in CONTENDERS if each.name in ("syncpool", "psycopg_pool, best"))
 #: Seconds that a pool gets to write, from the new leader's first commit until the old leader returns.
 GIVE_UP = 15
 

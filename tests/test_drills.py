@@ -46,6 +46,23 @@ def test_table_shows_who_holds():
 
 
 @pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("streamed-export", "rows missing"),
+        ("retrying-clients", "stored twice"),
+        ("late-cancel", "hit the next borrower"),
+        ("lost-lock", "went on"),
+    ],
+)
+def test_fault_catches_only_the_peers_on_their_defaults(name, fault):
+    done = drills("--only", name)
+    assert done.returncode == 0, done.stdout + done.stderr
+    table = rows(done.stdout)
+    assert [fault in text for text in table[name]] == [False, True, False, True, False]
+    assert table["Rows held"] == ["1 of 1", "0 of 1", "1 of 1", "0 of 1", "1 of 1"]
+
+
+@pytest.mark.parametrize(
     ("theirs", "ours", "shown"),
     [
         ([Verdict(True, 0.1)], [Verdict(True, 0.5)], "**BETTER** held: 0.10 s"),
@@ -72,7 +89,8 @@ def test_bad_argument_is_named(option, value):
 
 
 def test_every_drill_has_a_recorded_result():
-    assert {drill.name for drill in DRILLS} == results.load("drills").figures.keys()
+    recorded = {name: row["pool"] for name, row in results.load("drills").figures.items()}
+    assert recorded == {drill.name: drill.pool for drill in DRILLS}
 
 
 def calls(count, seconds, error=None):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from . import borrowers, deadlines, failovers, ledger, load, outages, overload, poolers, processes
+from . import borrowers, deadlines, failovers, jobs, ledger, load, outages, overload, poolers, processes, web
 from .kit import Site, Verdict
 from .pools import Contender
 
@@ -37,6 +37,8 @@ class Drill:
     unit: str = ""
     #: No other drill runs beside it, since it loads the machine or is upset by load.
     alone: bool = False
+    #: The class of syncpool's that the drill runs.
+    pool: str = "ConnectionPool"
 
 
 DRILLS = (
@@ -182,6 +184,33 @@ DRILLS = (
         "s",
     ),
     Drill(
+        "late-cancel",
+        "A write outlasts its deadline of 0.5 s; a proxy passes the cancel on late",
+        "The cancel hits no later work, and hides no commit",
+        Apart(deadlines.late_cancel),
+        "s",
+        alone=True,
+    ),
+    Drill(
+        "streamed-export",
+        "Flask streams a tenant's rows after the view has returned, while other tenants use the pool",
+        "The export has all of its own rows, and none of another's",
+        Apart(web.streamed_export),
+    ),
+    Drill(
+        "retrying-clients",
+        "24 clients resend on a 503; each request commits and borrows again; 2 connections, timeout=0.3",
+        "Nothing is stored twice",
+        Apart(web.retrying_clients),
+        alone=True,
+    ),
+    Drill(
+        "lost-lock",
+        "The session with a job's advisory lock is killed, and a second run takes the lock",
+        "The first run commits nothing afterwards",
+        Apart(jobs.lost_lock),
+    ),
+    Drill(
         "shrink",
         "A burst, then a trickle, with max_idle=2",
         "Down to 2 connections within 4 s",
@@ -215,6 +244,7 @@ DRILLS = (
         "PgBouncer's queue is 2 s long, with timeout=5",
         "No request fails; no connection is closed",
         Apart(poolers.busy_pgbouncer),
+        pool="FailoverPool",
     ),
     Drill(
         "name-moves",
@@ -222,6 +252,7 @@ DRILLS = (
         "Writes follow within 3 s",
         Together(failovers.name_moves, trials=3),
         "s",
+        pool="FailoverPool",
     ),
     Drill(
         "name-moves-late",
@@ -229,6 +260,7 @@ DRILLS = (
         "Writes work within 3 s of the move",
         Together(failovers.name_moves_late, trials=3),
         "s",
+        pool="FailoverPool",
     ),
     Drill(
         "read-only",
@@ -236,6 +268,7 @@ DRILLS = (
         "Writes work within 1 s",
         Together(failovers.read_only, trials=3),
         "s",
+        pool="FailoverPool",
     ),
     Drill(
         "killed",
@@ -243,6 +276,7 @@ DRILLS = (
         "Writes work within 2 s",
         Together(failovers.killed, trials=3),
         "s",
+        pool="FailoverPool",
     ),
     Drill(
         "packets-dropped",
@@ -250,6 +284,7 @@ DRILLS = (
         "Writes work within 2.5 s; deadlines hold; loans end",
         Together(failovers.packets_dropped, trials=2),
         "s",
+        pool="FailoverPool",
     ),
     Drill(
         "switchover",
@@ -257,6 +292,7 @@ DRILLS = (
         "No call fails, but for a commit in flight",
         Together(ledger.switchover, trials=2),
         "failed",
+        pool="FailoverPool",
     ),
     Drill(
         "resolver",
@@ -264,11 +300,13 @@ DRILLS = (
         "Live connections serve; deadlines hold; no pile of threads",
         Apart(outages.resolver),
         "s",
+        pool="FailoverPool",
     ),
     Drill(
         "ledger",
         "20 failovers under load, with synchronous replication",
         "No acknowledged row is lost, and none doubled",
         Together(ledger.twenty_failovers),
+        pool="FailoverPool",
     ),
 )

@@ -6,6 +6,7 @@ import math
 import time
 
 from tests.testbed import Relay
+from tests.testbed.hosts.proxy import Proxy
 
 from .kit import Site, Verdict, ends, error_of, now, start, unless, until
 from .pools import Contender, Pool
@@ -60,3 +61,33 @@ def frozen_link(make: Contender, site: Site) -> Verdict:
         relay.freeze()
         late = request.result() if ends(request, 12) else math.inf
         return Verdict(late < 1.5, late)
+
+
+def late_cancel(make: Contender, site: Site) -> Verdict:
+    """A proxy holds cancels back until the next borrower is at work. The figure is how late answers came.
+
+    A write that outlasts its limit may succeed or fail, if its caller is told which.
+    """
+    with Proxy(site) as proxy:
+        pool = make(site.login(port=proxy.port, sslmode="disable"), size=1, proxied=True).warm()
+        table = site.table()
+        faults, delays, sessions = [], [], site.sessions()
+
+        def write(number: int, autocommit: bool) -> None:
+            with pool.borrow_cancelling(BUDGET, autocommit) as loan:
+                loan.sql(f"insert into {table} select {number} from pg_sleep({BUDGET + 0.4})")
+
+        for number, autocommit in enumerate((False, True)):
+            started = now()
+            error = error_of(write, number, autocommit)
+            delays.append(now() - started - BUDGET)
+            later = start(pool.sql, "select pg_sleep(1.5)")
+            if not until(lambda: site.sessions("wait_event = 'PgSleep' and query not like 'insert%%'"), 20):
+                raise TimeoutError("the next borrower never began")
+            proxy.pass_cancels()
+            faults += ["hit the next borrower"] * bool(later.exception())
+            if (number in site.ids()) == bool(error):
+                faults.append("commit hidden" if error else "write lost")
+        verdict = unless(faults, max(delays))
+        verdict.note = verdict.note or "reconnected" * (site.sessions() != sessions)
+        return verdict

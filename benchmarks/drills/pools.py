@@ -1,10 +1,11 @@
-"""The five contenders behind one interface. All that a peer is given beyond its defaults is in this file."""
+"""The five contenders behind one interface. What a peer gets beyond its defaults is here and in apps.py."""
 
 from __future__ import annotations
 
 import atexit
 import os
 import random
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -51,6 +52,8 @@ class Needs:
     timeout: float | None = None
     #: The server is a pooler in transaction mode, where a session can't be reset.
     shared: bool = False
+    #: The server is a proxy that gives each client its own session. syncpool has to be told of it.
+    proxied: bool = False
     #: A statement for each new connection.
     configure: str | None = None
     #: A statement for the pool's reset hook.
@@ -150,6 +153,41 @@ class Pool(ABC):
 
             yield replace(loan, sql=sql) if self.best else loan
 
+    @contextmanager
+    def borrow_cancelling(self, seconds: float, autocommit: bool) -> Iterator[Loan]:
+        """Borrow with a limit on a statement. A peer cancels from a timer, or at its best lets the server."""
+        with self.borrow() as loan:
+            loan.driver.autocommit = autocommit
+            timer = threading.Timer(seconds, loan.driver.cancel_safe)
+            if self.best:
+                loan.sql(f"set statement_timeout = {round(1000 * seconds)}")  # the reset hook undoes it
+            else:
+                timer.start()
+            try:
+                yield loan
+            finally:
+                timer.cancel()
+
+    @contextmanager
+    def job(self, key: int) -> Iterator[Callable[[], AbstractContextManager[Loan]]]:
+        """Wait for an advisory lock, and hold it. Gives the way to borrow for each of the job's transactions.
+
+        A peer keeps a connection for the lock. At its best, it does all the job's work on that one.
+        """
+        with self.borrow() as holder:
+
+            @contextmanager
+            def on_holder() -> Iterator[Loan]:
+                yield _loan(holder.driver)
+                holder.driver.commit()
+
+            with on_holder() as loan:
+                loan.sql(f"select pg_advisory_lock({key})")
+            try:
+                yield on_holder if self.best else self.borrow
+            finally:
+                holder.sql(f"select pg_advisory_unlock({key})")
+
     def report(self, statement: str) -> None:
         """Run a statement as a report, which `Needs.report_limit` applies to."""
         self.reports.sql(statement)
@@ -230,13 +268,26 @@ class Syncpool(_PsycopgStyle):
             options["queue_target"] = needs.queue_target
         if needs.report_limit:
             options["label_limits"] = {"GET /reports/*": needs.report_limit}
-        self.pool = cls(needs.conninfo, pooler="transaction" if needs.shared else None, **options)
+        if needs.shared or needs.proxied:
+            options["pooler"] = "transaction" if needs.shared else "session"
+        self.pool = cls(needs.conninfo, **options)
         self.timeout = self.pool.timeout
 
     @contextmanager
     def borrow_within(self, seconds: float) -> Iterator[Loan]:
         with syncpool.deadline(seconds), self.borrow() as loan:
             yield loan
+
+    @contextmanager
+    def borrow_cancelling(self, seconds: float, autocommit: bool) -> Iterator[Loan]:
+        with self.borrow_within(seconds) as loan:
+            loan.driver.autocommit = autocommit
+            yield loan
+
+    @contextmanager
+    def job(self, key: int) -> Iterator[Callable[[], AbstractContextManager[Loan]]]:
+        with self.pool.lock(key, timeout=TIMEOUT):
+            yield self.borrow
 
     def report(self, statement: str) -> None:
         with self.pool.connection(label="GET /reports/sales") as conn:
@@ -359,7 +410,7 @@ class Contender:
 
 
 CONTENDERS = (
-    Contender("syncpool, defaults", Syncpool),
+    Contender("syncpool", Syncpool),
     Contender("psycopg_pool, defaults", PsycopgPool),
     Contender("psycopg_pool, best", PsycopgPool, best=True),
     Contender("SQLAlchemy, defaults", SQLAlchemy),

@@ -64,7 +64,7 @@ def table(results: Mapping[Drill, list[list[Verdict]]]) -> Table:
     rows = {drill: list(zip(*trials, strict=True)) for drill, trials in results.items()}
     for drill, columns in rows.items():
         cells = (cell(column, columns[0], drill.unit) for column in columns)
-        grid.add_row(f"{drill.name}: {drill.fault}", drill.outcome, *cells)
+        grid.add_row(f"{drill.name}: {drill.fault} ({drill.pool})", drill.outcome, *cells)
     totals = (sum(map(held, column)) for column in zip(*rows.values(), strict=True))
     grid.add_row("Rows held", "", *(f"{total} of {len(rows)}" for total in totals))
     return grid
@@ -79,5 +79,10 @@ def figures(results: Mapping[Drill, list[list[Verdict]]]) -> dict[str, Any]:
             contender.name: {"held": held(column), "text": cell(column, columns[0], drill.unit).plain}
             for contender, column in zip(CONTENDERS, columns, strict=True)
         }
-        rows[drill.name] = {"fault": drill.fault, "outcome": drill.outcome, "cells": cells}
+        rows[drill.name] = {
+            "fault": drill.fault,
+            "outcome": drill.outcome,
+            "pool": drill.pool,
+            "cells": cells,
+        }
     return rows

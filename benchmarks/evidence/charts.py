@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..results import LOOPBACK, NETWORK
-from .faults import rows_held
+from .faults import pools_run, rows_held
 from .speed import HEADLINE, LINKS, WORKS
 from .text import Data, quartiles
 
@@ -23,7 +23,7 @@ def draw(data: Data, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     style = {"svg.fonttype": "none", "svg.hashsalt": "syncpool", "font.sans-serif": ["DejaVu Sans", "Arial"]}
     with matplotlib.rc_context(style):  # type: ignore[arg-type, unused-ignore]
-        for chart, height in ((headline, 8.0), (transactions, 4.6), (drills, 2.2)):
+        for chart, height in ((headline, 8.0), (transactions, 4.6), (drills, 2.4)):
             figure = Figure(figsize=(8, height), layout="constrained")
             axes = figure.subplots()
             axes.spines[["top", "right"]].set_visible(False)
@@ -80,4 +80,4 @@ def drills(axes: Axes, data: Data) -> None:
     colours = [_COLOURS[NETWORK if name.startswith("syncpool") else LOOPBACK] for name in held]
     axes.bar_label(axes.barh(list(held), list(held.values()), color=colours), padding=4)
     axes.set_xlim(0, len(data["drills"]))
-    axes.set_xlabel(f"Drills held, of {len(data['drills'])}")
+    axes.set_xlabel(f"Drills held, of {len(data['drills'])}\nsyncpool ran as {pools_run(data)}")
