@@ -39,6 +39,7 @@ class Entry:
     def __init__(self, wrapper: DatabaseWrapper, params: Params, ask: Callable[[Any], Params]) -> None:
         self.source, self.used_at = wrapper.settings_dict, Clock.now()
         frozen = type(wrapper)(_snapshot(wrapper.settings_dict), wrapper.alias)
+        frozen.settings_dict = _snapshot(wrapper.settings_dict)  # an engine's __init__ may rewrite them
         vars(frozen).update(timezone=wrapper.timezone, timezone_name=wrapper.timezone_name)
         self.settings, self.key, self.params = _settings(frozen), _key(params), dict(params)
         fixed = frozen.settings_dict["PASSWORD"] or frozen.settings_dict["OPTIONS"].get("password")
@@ -88,7 +89,8 @@ def entry_for(wrapper: DatabaseWrapper, params: Params, ask: Callable[[Any], Par
         return [e for e in entries.copy() if (e.key, e.settings) == (key, settings) and not e.pool.closed]
 
     while not (found := find()):
-        entries.append(Entry(wrapper, params, ask))
+        entries.append(made := Entry(wrapper, params, ask))
+        settings = made.settings  # another thread may have changed them meanwhile, as the test runner does
     entry = found[0]  # of threads that race, all take the first one's pool
     entry.used_at = now
     others = sorted((each for each in entries.copy() if each is not entry), key=lambda each: -each.used_at)
