@@ -7,16 +7,15 @@ hooks for each loan, with the arguments and in the order that it has for a new c
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
-from functools import cache, partial
+from functools import cache, wraps
 from types import SimpleNamespace
 from typing import Any, cast
 from weakref import WeakSet
 
 import psycopg
 from django.core.checks import register
-from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DEFAULT_DB_ALIAS, OperationalError, connections
 from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.postgresql import base
@@ -33,7 +32,6 @@ from .creation import DatabaseCreation
 from .schema import DatabaseSchemaEditor
 
 DjangoWrapper = base.DatabaseWrapper
-_DJANGO = vars(base)
 _CONNECTS_BY_ITSELF = "the engine's get_new_connection() connects by itself. Have it call super()"
 
 register(checks.check_databases, "syncpool")
@@ -53,11 +51,43 @@ def _combined(theirs: type, ours: type) -> type:
     return type(theirs.__name__, bases, {"__module__": __name__, "__class__": property(lambda self: theirs)})
 
 
-class _Driver(SimpleNamespace):
-    """psycopg, with another `connect`."""
+class _Unpooled:
+    """A wrapper as Django's own methods must see it: with no pool, and with a driver that borrows."""
+
+    pool = None
+    _wrapper: DatabaseWrapper
+
+    def __init__(self, wrapper: DatabaseWrapper) -> None:
+        vars(self)["_wrapper"] = wrapper
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for super()
+        return type(self._wrapper)
+
+    @property
+    def Database(self) -> object:
+        return SimpleNamespace(connect=self._wrapper._connect)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(psycopg, name)
+        return getattr(self._wrapper, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._wrapper, name, value)
+
+
+def _hide_pool(name: str) -> None:
+    """Give `_Unpooled` to a method of Django's. An engine that names that class would skip an override."""
+    method: Callable[..., Any] = getattr(DjangoWrapper, name)
+
+    @wraps(method)
+    def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(wrapper).pool is not DatabaseWrapper.pool:
+            return method(wrapper, *args, **kwargs)
+        if wrapper._is_asking and name == "get_new_connection":
+            raise _Asked(*args, *kwargs.values())
+        return method(_Unpooled(wrapper), *args, **kwargs)
+
+    setattr(DjangoWrapper, name, call)
 
 
 class _Asked(BaseException):
@@ -99,18 +129,11 @@ class DatabaseWrapper(DjangoWrapper):
     #: On a replica alias: its primary, and the last write when `connection` was borrowed.
     _replica_of: str | None = None
     _borrowed_after: Write | None = None
-    #: `use_settings` has been called outside a request, and its result thrown away.
-    _lacks_block = False
     #: The pool that lent `connection`.
     _entry: pools.Entry | None = None
     #: `_final_params` is running the engine's hooks.
     _is_asking = False
     _has_replicas = False
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if cls.Database is cast("object", psycopg):  # an engine may repeat Django's choice
-            cls.Database = DatabaseWrapper.Database  # type: ignore[method-assign]
 
     def __init__(self, settings_dict: dict[str, Any], alias: str = DEFAULT_DB_ALIAS) -> None:
         super().__init__(settings_dict, alias)
@@ -148,16 +171,9 @@ class DatabaseWrapper(DjangoWrapper):
         return editor
 
     @property
-    def Database(self) -> Any:  # type: ignore[override]
-        is_connecting = sys._getframe(1).f_code.co_name == "get_new_connection"
-        return _Driver(connect=self._connect) if is_connecting else psycopg
-
-    @property
     def pool(self) -> ConnectionPool[Any] | None:
         """The alias's pool, or None if pooling is off. For a replica alias it is the primary's."""
-        if sys._getframe(1).f_globals is _DJANGO or not self._is_pooled():
-            return None
-        return self._primary()._present_entry().pool
+        return self._primary()._present_entry().pool if self._is_pooled() else None
 
     @property
     def router(self) -> Router[Any] | None:
@@ -183,8 +199,6 @@ class DatabaseWrapper(DjangoWrapper):
             self.get_new_connection(params).close()
         except _Asked as asked:
             return cast("pools.Params", asked.args[0])
-        except SynchronousOnlyOperation:  # async code may look at the pool, though it can't borrow
-            return params
         finally:
             self._is_asking = False
         raise self._cannot_pool(_CONNECTS_BY_ITSELF)
@@ -211,7 +225,7 @@ class DatabaseWrapper(DjangoWrapper):
                 self, "use_settings() can't set a role if the engine overrides _configure_*()"
             )
         config.check_django_settings(primary, "use_settings()", others)
-        block = blocks.Settings(self._family, settings, partial(setattr, primary, "_lacks_block", True))
+        block = blocks.Settings(self._family, settings)
         # A module may be imported in some request, and what it makes is not that request's.
         if (request := requests.current_request()) and sys._getframe(1).f_code.co_name != "<module>":
             block.apply_to(request)
@@ -256,17 +270,25 @@ class DatabaseWrapper(DjangoWrapper):
             super().connect()
             if self._borrower is None:
                 raise self._cannot_pool(_CONNECTS_BY_ITSELF)
+            self._keep_set_up()
         except BaseException as error:
             self.close()  # the next query must not run on a session whose hooks have failed
             if isinstance(error, PoolClosed) and self._entry and self._entry.pool.closed:
                 return self.connect()  # another thread has closed the pool during the wait
             raise
-        state.forget_traces(self.connection)  # the receivers of `connection_created` run for each loan
+
+    def _keep_set_up(self) -> None:
+        """Make what the hooks and `connection_created` have set the loan's defaults, under `use_settings`."""
+        traces = state.traces_of(self.connection)
+        if traces.session_names or traces.calls:
+            with self.wrap_database_errors:
+                state.keep_settings(self.connection)
+        state.forget_traces(self.connection)  # they run again for the next loan
 
     def _check_engine(self) -> None:
         """Refuse an engine that has its own driver or its own pool."""
         engine = type(self)
-        if engine.Database is not DatabaseWrapper.Database or DjangoWrapper.Database is not psycopg:
+        if engine.Database is not psycopg:
             raise self._cannot_pool(
                 "the engine's `Database` is not psycopg 3. For a connect() of your own, use "
                 "OPTIONS['pool']['connection_class']"
@@ -279,11 +301,9 @@ class DatabaseWrapper(DjangoWrapper):
 
     def _connect(self, **params: Any) -> psycopg.Connection[Any]:
         """Stand in for `psycopg.connect`."""
-        if self._is_asking:
-            raise _Asked(params)
         if not self._is_pooled():
             config.check_connection_params(self, params)
-            return psycopg.connect(**params)
+            return cast("psycopg.Connection[Any]", self.Database.connect(**params))
         primary = self._primary()
         if primary is not self and isinstance(primary, self.__class__):  # a replica has no engine of its own
             params = primary._final_params()
@@ -388,20 +408,11 @@ class DatabaseWrapper(DjangoWrapper):
                 other.close()
 
     def _cursor(self, name: str | None = None) -> CursorWrapper:
-        self._check_block()
+        blocks.check_none_dropped(self._family)
         self._catch_up()
         cursor: CursorWrapper = super()._cursor(name)  # type: ignore[misc]
         self._cursors.add(cursor)
         return cursor
-
-    def _check_block(self) -> None:
-        primary = self._primary()
-        if primary._lacks_block:
-            primary._lacks_block = False
-            raise RuntimeError(
-                "outside a request, use_settings() needs a `with` statement to say where its settings end. "
-                "This query was not run, since it would have lacked them."
-            )
 
     def _set_autocommit(self, autocommit: bool) -> None:
         if not (autocommit and self.connection.autocommit):  # Django asks for it at each checkout
@@ -427,6 +438,8 @@ class DatabaseWrapper(DjangoWrapper):
         try:
             if holds := bool(state.held(self.connection)):
                 state.undo_settings(self.connection)  # a job's tenant ends with it
+                if config.has_tenants(self):
+                    self.search_path_set_schemas = None  # django-tenants must set its path again
             return holds
         except psycopg.Error as error:
             self.close()
@@ -485,3 +498,7 @@ class DatabaseWrapper(DjangoWrapper):
 
 def _is_in_request() -> bool:
     return threads.is_in_request() or requests.current_request() is not None
+
+
+for _name in ("get_new_connection", "init_connection_state", "close_if_health_check_failed", "_close"):
+    _hide_pool(_name)

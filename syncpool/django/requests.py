@@ -28,7 +28,6 @@ from .._pool.context import relabel
 from .._runtime.deadlines import Limit, current_limit
 from .._runtime.scope import Scope, current_scope
 from .._session import holdings as state
-from .._session.connection import pool_of
 from .._web.deadlines import deadline_of_view, replace_deadlines
 from .._web.requests import Stream, as_label, give_cookie, own_write, take_cookie
 from . import callers, replicas, threads
@@ -70,7 +69,7 @@ def seconds_for(alias: str, entry: Mapping[str, Any]) -> float | None:
 def install() -> None:
     """Wrap Django's request handler, and open the scope of a request that has begun without that."""
     for name in _STEPS.keys() - _wrappers.keys():
-        owner = exception if name == "response_for_exception" else BaseHandler
+        owner = exception if name == "sync_to_async" else BaseHandler
         step = getattr(owner, name)
         wrapper = wraps(step)(_STEPS[name](step))
         if _wrappers.setdefault(name, wrapper) is wrapper:
@@ -224,18 +223,13 @@ def _making_atomic(make_view_atomic: Callable[..., Any]) -> Callable[..., Any]:
     return make
 
 
-def _returning_loans(response_for_exception: Callable[..., Any]) -> Callable[..., Any]:
-    """Return an error page's connections. Under ASGI its thread never hears of the request's end."""
+def _on_requests_thread(to_async: Callable[..., Any]) -> Callable[..., Any]:
+    """Have an error page under ASGI use its request's thread, and so its connection, as it does under WSGI.
 
-    def respond(*args: Any) -> Any:
-        try:
-            return response_for_exception(*args)
-        finally:
-            for wrapper in () if threads.is_in_request() else connections.all(initialized_only=True):
-                if pool_of(wrapper.connection) and not wrapper.in_atomic_block:
-                    wrapper.close()
-
-    return respond
+    On another thread it would borrow a second one. Requests that fail together could then fill the pool, and
+    wait for each other.
+    """
+    return lambda function, **options: to_async(function, **{**options, "thread_sensitive": True})
 
 
 _STEPS = {
@@ -243,5 +237,5 @@ _STEPS = {
     "get_response_async": _awaiting,
     "resolve_request": _resolving,
     "make_view_atomic": _making_atomic,
-    "response_for_exception": _returning_loans,
+    "sync_to_async": _on_requests_thread,
 }

@@ -229,6 +229,10 @@ def test_each_loan_and_each_forked_child_reads_its_own_tenant(server, scratch, l
                 child.join()
                 assert child.exitcode == 0
                 reads(schema)
+        with schema_context("acme"):  # a worker whose lock keeps its connection from job to job
+            sql("select pg_advisory_lock(42)")
+            close_old_connections()
+            reads("acme")
         reads("public")
     """
     default = database(server, {"max_size": 1}, ENGINE=TENANT_ENGINE, NAME=scratch)

@@ -262,3 +262,48 @@ def test_an_engine_that_would_bypass_the_pool_is_refused_by_name(server, run, na
         assert once("select 1", "off") == 1
     """
     run(body, program, database(server), {"off": database(server, False, ENGINE="own")})
+
+
+def test_async_code_gets_the_pool_of_the_database_that_the_engine_chose(server, run):
+    program = """
+        import asyncio
+        local.params = {"dbname": "template1"}
+
+        async def look():
+            return connection.pool
+
+        assert asyncio.run(look()).query("select current_database()") == [("template1",)]
+    """
+    run(CHOOSING_LATE, program, database(server))
+
+
+def test_an_engine_may_rewrite_its_settings_when_it_is_made(server, run):
+    body = """
+        def __init__(self, entry, alias):
+            super().__init__(entry | {"NAME": "template" + entry["NAME"]}, alias)
+    """
+    program = """
+        for _ in range(2):
+            assert in_thread(once, "select current_database()")() == "template1"
+        assert connection.pool.metrics().checkouts == 2
+    """
+    run(body, program, database(server, NAME="1"))
+
+
+def test_hooks_see_the_pool_and_may_name_djangos_class(server, run):
+    body = """
+        from django.db.backends.postgresql.base import DatabaseWrapper as Stock
+
+        def init_connection_state(self):
+            self.Stock.init_connection_state(self)
+
+        def _configure_role(self, connection):
+            connection.execute(f"set app.pool = '{self.pool.name}'")
+
+        def _close(self):
+            self.Stock._close(self)
+    """
+    program = """
+        assert once("show app.pool") == "default" and connection.pool.metrics().in_use == 0
+    """
+    run(body, program, database(server))

@@ -258,11 +258,77 @@ def test_what_an_atomic_request_sets_reaches_its_stream_and_its_error_page(serve
     run(server, program)
 
 
-def test_error_page_under_asgi_returns_its_connection(server):
+def test_error_page_under_asgi_uses_the_views_connection_and_returns_it(server):
     program = """
+        from asgiref.testing import ApplicationCommunicator
+        from django.core.handlers.asgi import ASGIHandler
+        from django.http import Http404
         handler404 = lambda request, exception: HttpResponse(who())
-        pool = connection.pool
-        assert asyncio.run(AsyncClient().get("/missing")).content == b"postgres/"
-        assert pool.metrics().in_use == 0
+        handler500 = lambda request: HttpResponse(who())
+
+        @route("<how>")
+        def view(request, how):
+            sql("set app.tenant = 7")
+            raise Http404 if how == "missing" else KeyError
+
+        async def fetch(path):
+            client = ApplicationCommunicator(ASGIHandler(), {"type": "http", "method": "GET", "path": path})
+            await client.send_input({"type": "http.request"})
+            _, page = await client.receive_output(30), await client.receive_output(30)
+            await client.wait(30)
+            return page["body"]
+
+        pages = [asyncio.run(fetch(path)) for path in ("/missing", "/broken", "/no/route")]
+        assert pages == [b"postgres/7", b"postgres/7", b"postgres/"], pages
+        assert connection.pool.metrics().in_use == 0
     """
-    run(server, program, MIDDLEWARE=[])
+    run(server, program, {"max_size": 1, "timeout": 5}, MIDDLEWARE=[])
+
+
+RECEIVER = """
+        from django.db.backends.signals import connection_created
+
+        def prepare(connection, **kwargs):
+            sql("set search_path = common; set app.region = north")
+
+        connection_created.connect(prepare)
+        state = lambda: sql("select current_setting('search_path') || '/' || current_setting('app.region')")
+"""
+
+
+def test_use_settings_prevails_over_a_receiver_whose_settings_then_come_back(server):
+    program = """
+        @route("<when>")
+        def view(request, when):
+            if when == "late":
+                sql("select 1")
+            with connection.use_settings({"search_path": "acme"}):
+                inside = state()
+            return HttpResponse(f"{inside} {state()}")
+
+        answers = [request("GET", when).body for when in ("/early", "/late")]
+        assert answers == ["acme/north common/north"] * 2, answers
+    """
+    run(server, RECEIVER + program)
+
+
+def test_worker_that_keeps_its_lock_keeps_a_receivers_settings(server):
+    program = """
+        sql("select pg_advisory_lock(42); set search_path = acme; set app.region = south")
+        close_old_connections()
+        assert state() == "common/north", state()
+        assert sql("select pg_advisory_unlock(42)")
+    """
+    run(server, RECEIVER + program)
+
+
+def test_async_job_hears_that_its_settings_need_a_block(server):
+    program = """
+        async def job():
+            connection.use_settings({"app.tenant": 9})
+            return await sync_to_async(error_of)(who), await sync_to_async(who)()
+
+        error, after = asyncio.run(job())
+        assert "needs a `with`" in str(error) and after == "postgres/"
+    """
+    run(server, program)
