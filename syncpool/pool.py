@@ -314,6 +314,7 @@ class ConnectionPool(Generic[Conn]):
         fn: Callable[[Conn], _Value],
         attempts: int = 3,
         *,
+        isolation_level: psycopg.IsolationLevel | str | None = None,
         timeout: float | None = None,
         settings: Settings | None = None,
         label: str | None = None,
@@ -322,14 +323,15 @@ class ConnectionPool(Generic[Conn]):
         """Call ``fn(conn)`` in a transaction, commit, and return the result. Try again where that is safe.
 
         That is after a lost connection, a failover, a deadlock or a serialization failure, if nothing can
-        have been committed. The keyword arguments are those of `connection`, and apply to each attempt.
+        have been committed. The other arguments are those of `connection`, and apply to each attempt.
 
         :param fn: The work. It may run more than once, so it must have no effects outside the database.
         :param attempts: The most times to call it.
+        :param isolation_level: That of each attempt's transaction, such as ``"serializable"``.
         """
         context = checkout_context(self, calling_frame(), timeout, settings, label, leak_threshold)
-        attempts = checked.count("attempts", attempts, 1)
-        return retry.run(self._handle, context, checked.plain_function("fn", fn), attempts)
+        once = partial(retry.on_new_loan, context, checked.plain_function("fn", fn))
+        return retry.run(once, attempts, isolation_level, timeout=timeout)
 
     def use_settings(self, settings: Settings) -> SettingsBlock:
         """Apply server settings to every loan of this pool inside a ``with`` block or a decorated function.

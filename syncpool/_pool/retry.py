@@ -9,72 +9,156 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg.errors import DeadlockDetected, ReadOnlySqlTransaction, SerializationFailure
+from psycopg import IsolationLevel
+from psycopg.errors import DeadlockDetected, PipelineAborted, ReadOnlySqlTransaction, SerializationFailure
 
+from .._config import options as checked
 from .._connect import server
 from .._runtime.backoff import backoff
 from .._runtime.clock import Clock
 from .._runtime.scope import Scope, current_scope
 from .._session import protocol
-from .._session.connection import loan_of
+from .._session.connection import is_in_use, pool_of
 from .._session.loan import Loan
 from .._session.outcome import CommitWatch, Fenced
 from .._session.release import MIN_CLEANUP_TIME
 from .._session.statements import is_stale
-from ..errors import CommitOutcomeUnknown, DeadlineExceeded, one_line
+from ..errors import CommitOutcomeUnknown, ConnectionClosed, DeadlineExceeded, one_line
 from ..events import CloseReason
 from .checkout import binding_deadline
 from .context import CheckoutContext
-from .handle import PoolHandle
 
 _TRANSACTION_TIMEOUT = "25P04"
+_LOST = CloseReason.LOST, CloseReason.CUT, CloseReason.UNRESPONSIVE
+_LINK_ERRORS = psycopg.OperationalError, PipelineAborted, ConnectionClosed, protocol.NoAnswer
 _Value = TypeVar("_Value")
 
 
+class Attempt:
+    """One call of the function, and the loans that it runs on."""
+
+    #: The caller has left settings, a lock or the like on a connection, which no other would have.
+    has_state = is_demoted = False
+
+    def __init__(self, level: IsolationLevel | None, wrapper: type[Exception], scope: Scope) -> None:
+        self.level, self.scope, self._wrapper = level, scope, wrapper
+        self.commits = CommitWatch()
+        self.loans: dict[Any, Loan] = {}
+
+    def watch(self, conn: Any) -> None:
+        """Note a connection that the function is about to use."""
+        self.loans[conn], conn._loan.commit_watch = conn._loan, self.commits
+
+    def call(self, function: Callable[..., _Value], *args: object) -> _Value:
+        """Call a function. If a write is refused, find out why while its connection is still on loan."""
+        try:
+            return function(*args)
+        except Exception as error:
+            if isinstance(self.cause_of(error), ReadOnlySqlTransaction):
+                self.is_demoted = any(_is_demoted(*each) for each in self.loans.items())
+            raise
+
+    def cause_of(self, error: Exception) -> object:
+        """Return the driver's error inside an ORM's, or else the error itself."""
+        return (
+            error
+            if isinstance(error, psycopg.Error)
+            else isinstance(error, self._wrapper) and error.__cause__
+        )
+
+    @property
+    def needs_new_connection(self) -> bool:
+        sessions = [loan.session for loan in self.loans.values()]
+        return self.is_demoted or any(each.fence_reason or each.invalid_reason in _LOST for each in sessions)
+
+    def may_repeat(self, error: psycopg.Error) -> bool:
+        if self.scope.has_committed or self.commits.may_have_committed:
+            return False
+        if self.has_state and self.needs_new_connection:
+            return False
+        if isinstance(error, ReadOnlySqlTransaction):
+            return self.is_demoted
+        # With no loan, it is the checkout that failed, and that has had its whole timeout.
+        return any(_may_pass(error, loan) for loan in self.loans.values())
+
+
 def run(
-    handle: PoolHandle, context: CheckoutContext, function: Callable[[Any], _Value], attempts: int
+    once: Callable[[Attempt], _Value],
+    attempts: int,
+    level: object,
+    wrapper: type[Exception] = psycopg.Error,
+    timeout: float | None = None,
 ) -> _Value:
+    """Call `once` until it works or must not be repeated. An ORM wraps the driver's errors in `wrapper`."""
+    attempts, level, failures = checked.count("attempts", attempts, 1), checked_level(level), 0
     scope = Scope(current_scope())  # it hears of commits on other connections too
     try:
         scope.open()
-        return _run(handle, context, function, attempts, scope)
+        while True:
+            attempt = Attempt(level, wrapper, scope)
+            try:
+                return once(attempt)
+            except Exception as error:
+                cause, pause, failures = attempt.cause_of(error), backoff(failures), failures + 1
+                if failures >= attempts or not (
+                    isinstance(cause, psycopg.Error) and attempt.may_repeat(cause)
+                ):
+                    raise
+                for conn, loan in attempt.loans.items():
+                    handle = pool_of(conn)._handle
+                    local = attempt.is_demoted and loan.is_demoted and handle.existing()
+                    if local and not local.source.follows_primary:
+                        local.connector.drain()  # new connections look the name up again
+                    if not _await_server(conn, loan, timeout):
+                        raise
+                if binding_deadline(
+                    Clock.now() + pause
+                ):  # this error says more than the next attempt's would
+                    raise
+                handle.reporter.error(f"run() is trying again after: {one_line(cause)}", cause, logging.INFO)
+            time.sleep(pause)
     finally:
         scope.close()
 
 
-def _run(
-    handle: PoolHandle,
-    context: CheckoutContext,
-    function: Callable[[Any], _Value],
-    attempts: int,
-    scope: Scope,
-) -> _Value:
-    failures = 0
-    while True:
-        loan, watch, is_demoted = None, CommitWatch(), False
-        try:
-            with context as conn:
-                loan, conn._autocommit = conn._loan, False
-                loan.commit_watch = watch
-                try:
-                    return function(conn)
-                except ReadOnlySqlTransaction:
-                    is_demoted = _is_demoted(conn)
-                    raise
-        except psycopg.Error as error:
-            failures += 1
-            # With no loan, it is the checkout that failed, and that has had its whole timeout.
-            if loan is None or failures >= attempts or scope.has_committed or watch.may_have_committed:
-                raise
-            if not (is_demoted if isinstance(error, ReadOnlySqlTransaction) else _may_pass(error, loan)):
-                raise
-            if is_demoted and (local := handle.existing()) and not local.source.follows_primary:
-                local.connector.drain()  # new connections look the name up again
-            pause = backoff(failures - 1)
-            if binding_deadline(Clock.now() + pause):  # this error says more than the next attempt's would
-                raise
-            handle.reporter.error(f"run() is trying again after: {one_line(error)}", error, logging.INFO)
+def on_new_loan(context: CheckoutContext, function: Callable[[Any], _Value], attempt: Attempt) -> _Value:
+    """Make one attempt of a pool's own `run`."""
+    with context as conn:
+        conn._autocommit = False
+        if attempt.level:
+            conn.isolation_level = attempt.level
+        attempt.watch(conn)
+        return attempt.call(function, conn)
+
+
+def checked_level(level: object) -> IsolationLevel | None:
+    if level is None or isinstance(level, IsolationLevel):
+        return level
+    if found := IsolationLevel.__members__.get(str(level).upper().replace(" ", "_")):
+        return found
+    raise ValueError(
+        f"isolation_level must be 'read committed', 'repeatable read' or 'serializable', not {level!r}"
+    )
+
+
+def _await_server(conn: Any, loan: Loan, timeout: float | None) -> bool:
+    """Wait for a lost server that is behind a pooler. Return False if it isn't back in time.
+
+    A checkout waits for any other. But a pooler lets clients in without its server, and fails them at once,
+    which would use up the attempts. A replica's next loan may be on another server.
+    """
+    if not (loan.session.route.has_pooler and loan.session.invalid_reason in _LOST) or conn.read_only:
+        return True
+    pool, failures = pool_of(conn), 0
+    end = Clock.now() + (pool.timeout if timeout is None else timeout)
+    while not pool.closed:
+        with suppress(psycopg.OperationalError):
+            return bool(pool.query("select 1", timeout=max(end - Clock.now(), 0)))
+        pause, failures = backoff(failures), failures + 1
+        if Clock.now() + pause > end or binding_deadline(Clock.now() + pause):
+            break
         time.sleep(pause)
+    return False
 
 
 def _may_pass(error: psycopg.Error, loan: Loan) -> bool:
@@ -86,24 +170,25 @@ def _may_pass(error: psycopg.Error, loan: Loan) -> bool:
         return False
     if isinstance(error, (SerializationFailure, DeadlockDetected, Fenced)) or is_stale(error):
         return True
-    is_lost = session.invalid_reason in (CloseReason.LOST, CloseReason.CUT, CloseReason.UNRESPONSIVE)
-    return is_lost and (
-        error.diag.severity_nonlocalized == "FATAL" or isinstance(error, psycopg.OperationalError)
+    # An error of another class has a cause of its own, even if the connection has been lost as well.
+    is_of_link = type(error) in _LINK_ERRORS or (
+        error.sqlstate and isinstance(error, psycopg.OperationalError)
     )
+    return session.invalid_reason in _LOST and bool(is_of_link or error.diag.severity_nonlocalized == "FATAL")
 
 
-def _is_demoted(conn: Any) -> bool:
+def _is_demoted(conn: Any, loan: Loan) -> bool:
     """Return whether a write failed because the server no longer takes any.
 
     What a pooler reports may be another server's greeting, so there this asks by SQL. Sharing a message with
     the rollback keeps the question on the server that refused the write.
     """
-    if (loan := loan_of(conn)) is None or not loan.is_demoted:
+    if conn.read_only or not loan.is_demoted:
         return False
     session = loan.session
     if not session.route.has_pooler:
         return True
-    if not conn.lock.locked() and session.pgconn.transaction_status in (protocol.IDLE, protocol.INERROR):
+    if not is_in_use(conn):
         session.statements.forget()
         with suppress(psycopg.Error):
             answer = protocol.execute(

@@ -28,7 +28,7 @@ from .._runtime.fork import ProcessMark, process_mark
 from .._runtime.scope import Scope, SettingsBlock, Write, checked_settings
 from .._session import holdings as state
 from .._session.connection import checkout_of, pool_of
-from . import blocks, callers, checks, config, pools, replicas, requests, threads
+from . import blocks, callers, checks, config, pools, replicas, requests, retry, threads
 from .creation import DatabaseCreation
 from .schema import DatabaseSchemaEditor
 
@@ -163,6 +163,8 @@ class DatabaseWrapper(DjangoWrapper):
     def router(self) -> Router[Any] | None:
         """The `Router` of an alias with replicas, or of its replica alias. Otherwise None."""
         return self._primary()._present_entry().router if self._is_pooled() else None
+
+    run = retry.run
 
     def _present_entry(self) -> pools.Entry:
         if self.connection is not None and self._entry and not self._entry.pool.closed:

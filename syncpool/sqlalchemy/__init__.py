@@ -15,9 +15,10 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from .retry import run
 from .shared import SharedLender
 
-__all__ = ["create_engine", "engine_options"]
+__all__ = ["create_engine", "engine_options", "run"]
 
 
 def create_engine(

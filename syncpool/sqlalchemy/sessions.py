@@ -86,7 +86,7 @@ def keep(lender: Lender, record: Record, transaction: SessionTransaction | None)
         return False
     if (kept := _kept.get(session)) is None:
         kept = _kept[session] = {}
-        weakref.finalize(session, _give_all_back, kept).atexit = False
+        weakref.finalize(session, give_all_back, kept).atexit = False
         for name in ("close", "reset", "invalidate"):  # with no transaction open, these send no event
             if method := getattr(type(session), name, None):
                 setattr(session, name, partial(_close, weakref.ref(session), method, kept))
@@ -94,8 +94,13 @@ def keep(lender: Lender, record: Record, transaction: SessionTransaction | None)
         other._owner.give_back(other)
     kept[lender] = record
     if (scope := checkout_of(conn).loan.scope) is not None and scope.unit.is_request:
-        scope.unit.finishers.append(partial(_give_all_back, kept))
+        scope.unit.finishers.append(partial(give_all_back, kept))
     return True
+
+
+def kept_for(session: Session) -> _Kept:
+    """Return the connections that a session has kept beyond its last transaction."""
+    return _kept.get(session, {})
 
 
 def spare_stream(conn: Any) -> None:
@@ -116,10 +121,10 @@ def _close(session: weakref.ref[Any], method: Any, kept: _Kept) -> None:
     try:
         method(session())
     finally:
-        _give_all_back(kept)
+        give_all_back(kept)
 
 
-def _give_all_back(kept: _Kept) -> None:
+def give_all_back(kept: _Kept) -> None:
     with suppress(KeyError):  # of threads that race here, one gets each
         while True:
             record = kept.popitem()[1]

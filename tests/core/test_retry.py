@@ -204,6 +204,35 @@ def test_other_errors_are_not_retried(pool, table, sql, error):
     assert job.calls == 1
 
 
+def test_error_with_a_cause_of_its_own_is_not_retried_though_the_connection_is_lost(pool, server, table):
+    class Stopped(psycopg.OperationalError):
+        pass
+
+    def stop(conn):
+        terminate(server, conn.info.backend_pid)
+        with suppress(psycopg.OperationalError):
+            conn.execute("select 1")
+        raise Stopped
+
+    job = Job(stop)
+    with pytest.raises(Stopped):
+        pool.run(job)
+    assert job.calls == 1
+
+
+@pytest.mark.parametrize("level", ["serializable", "SERIALIZABLE", psycopg.IsolationLevel.SERIALIZABLE])
+def test_isolation_level_holds_for_each_attempt_and_no_longer(pool, table, level):
+    seen = []
+    job = Job(conflict)
+    pool.run(
+        lambda conn: (seen.append(one(conn, "show transaction_isolation")), job(conn)), isolation_level=level
+    )
+    assert seen == ["serializable"] * 2
+    assert pool.run(lambda conn: one(conn, "show transaction_isolation")) == "read committed"
+    with pytest.raises(ValueError, match=r"isolation_level must be .* not 'autocommit'"):
+        pool.run(job, isolation_level="autocommit")
+
+
 def test_failed_checkout_is_not_retried(pool):
     with pool.connection(), pytest.raises(PoolTimeout):
         pool.run(print, timeout=0.05)
@@ -255,6 +284,22 @@ def test_write_that_a_standby_refuses_is_retried_behind_a_pooler(pair, mode):
         with ConnectionPool(lambda: where[0].conninfo(), pooler=mode) as pool:
             pool.run(write)
     assert (len(calls), ids(pair.primary)) == (2, [1])
+
+
+@pytest.mark.posix("starts PgBouncer")
+def test_wait_for_a_poolers_server_ends_with_the_timeout_and_the_first_error(make_pool, server, table):
+    def lose(conn):
+        pid = one(conn, "select pg_backend_pid()")
+        bouncer.command("DISABLE postgres")
+        terminate(server, pid)
+        conn.execute("select 1")
+
+    with PgBouncer(server) as bouncer, make_pool(bouncer.conninfo(), pooler="transaction") as pool:
+        pool.wait()
+        job = Job(lose)
+        with pytest.raises(psycopg.OperationalError) as caught:
+            pool.run(job, timeout=1)
+        assert (job.calls, isinstance(caught.value, PoolTimeout)) == (1, False)
 
 
 @pytest.mark.parametrize("noticed", ["in a query", "by a query", "by the commit"])
