@@ -145,3 +145,31 @@ def test_greenlets_of_a_forked_child_retry_side_by_side(server, fails_over):
     rows = server.sql("select request from ledger order by 1")
     server.sql("drop table ledger")
     assert rows == [(number,) for number in range(-7, 8) if number]
+
+
+@pytest.mark.parametrize("client", ["Django()", "Alchemy(pool)"])
+def test_write_on_a_former_primary_that_still_runs_moves_to_the_new_one(pair, client):
+    program = f"""
+        import logging, psycopg
+        logging.getLogger("syncpool").addHandler(logging.NullHandler())
+        pool = syncpool.FailoverPool({pair.conninfo()!r}, check_interval=0.1, grace=60)
+        client, calls = {client}, []
+        pool = connection.pool if isinstance(client, Django) else pool
+
+        def work(session):
+            calls.append(client.write(session, 1))
+            if len(calls) == 1:
+                with psycopg.connect({pair.standby.conninfo()!r}) as conn:
+                    conn.execute("select pg_promote()")
+                until(lambda: pool.metrics().failovers)
+
+        client.run(work, 3)
+        assert len(calls) == 2
+    """
+    pair.primary.sql("create table ledger (request bigint)")
+    pair.catch_up()
+    servers = pair.primary, pair.standby
+    address = {"HOST": ",".join(s.host for s in servers), "PORT": ",".join(str(s.port) for s in servers)}
+    options = {"failover": True, "check_interval": 0.1, "grace": 60}
+    run_app(CLIENTS + textwrap.dedent(program), database(pair.primary, options, **address))
+    assert [each.sql("select count(*) from ledger") for each in servers] == [[(0,)], [(1,)]]
