@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
+import psycopg
 from psycopg import IsolationLevel
 from sqlalchemy import Engine, event, exc
 from sqlalchemy.orm import Session, scoped_session
@@ -59,8 +60,11 @@ def _once(maker: Callable[[], Any], function: Callable[[Any], _Value], attempt: 
         attempt.call(session.commit)
         return result
     except BaseException:
-        with suppress(exc.SQLAlchemyError):  # the first error says more
-            session.rollback() if stays_open else session.close()
+        with suppress(exc.SQLAlchemyError, psycopg.Error):  # the first error says more
+            if attempt.scope.has_committed and not stays_open:
+                session.close()  # rollback() would warn of a bind that has committed
+            else:
+                session.rollback()
         if not attempt.has_state:
             sessions.give_all_back(sessions.kept_for(session))
         raise
