@@ -382,7 +382,7 @@ class ConnectionPool(Generic[Conn]):
                 "with pooler='transaction', a LISTEN would stay on a session that other clients share. "
                 "Pass the server's direct address, as in listen(..., conninfo='host=db port=5432')."
             )
-        return Listener(handle, channels, on_reconnect, owns_pool=conninfo is not None)
+        return Listener(handle, channels, on_reconnect, self._handle)
 
     def open(self, wait: bool = False, timeout: float = 30.0) -> None:
         """Start connecting now, in the background. It is cheap to call again.

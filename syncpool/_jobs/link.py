@@ -52,6 +52,8 @@ class Link:
         self._set_up = set_up
         self._side = SideConnection()
         self._connecting: threading.Event | None = None
+        #: Taken by the thread that makes that connect.
+        self._claim = threading.Lock()
         self._failures = 0
 
     @property
@@ -67,8 +69,10 @@ class Link:
             if self._connecting is None:
                 if self._side.is_connected:
                     return True
-                self._connecting = done = threading.Event()
-                threads.start_or_call(self.pool.reporter.thread_name("connect"), partial(self._open, done))
+                self._claim, self._connecting = threading.Lock(), threading.Event()
+            if not self._claim.locked():  # also if an interrupt has kept the last call from starting it
+                work = partial(self._open, self._claim, self._connecting)
+                threads.start_or_call(self.pool.reporter.thread_name("connect"), work)
             if self._connecting.wait(max(0.0, min(POLL, deadline - Clock.now()))):
                 self._connecting = None
                 if isinstance(self.error, ConnectionRejected):
@@ -104,6 +108,12 @@ class Link:
         columns = range(result.nfields) if result.ntuples else ()
         return [(result.get_value(0, column) or b"").decode(errors="replace") for column in columns]
 
+    def follow_pool(self) -> None:
+        """Disconnect if the pool may have moved to another server. A failover can leave this one running."""
+        self.pool.source.keep_checking(Clock.now())
+        if self.is_connected and self.generation != self.pool.state.generation:
+            self.disconnect()
+
     def disconnect(self) -> None:
         self._side.disconnect()
 
@@ -115,7 +125,9 @@ class Link:
     def _gone(self) -> NoReturn:
         raise psycopg.OperationalError(one_line(self.error or "the connection was closed"))
 
-    def _open(self, done: threading.Event) -> None:
+    def _open(self, claim: threading.Lock, done: threading.Event) -> None:
+        if not claim.acquire(blocking=False):
+            return
         pool, attempt = self.pool, Attempt(CONNECT_TIMEOUT)
         try:
             time.sleep(backoff(self._failures - 1) if self._failures else 0)

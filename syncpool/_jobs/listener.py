@@ -48,7 +48,7 @@ class Listener:
         handle: PoolHandle,
         channels: Sequence[str],
         on_reconnect: Callable[[], object] | None,
-        owns_pool: bool,
+        owner: PoolHandle,
     ) -> None:
         if not channels:
             raise TypeError("listen() needs the name of a channel")
@@ -58,7 +58,8 @@ class Listener:
                 or "\0" in channel
             ):
                 raise ValueError(f"a channel's name must have 1 to {_MAX_CHANNEL_BYTES} bytes, and no NUL")
-        self._handle, self._owns_pool = handle, owns_pool
+        #: The pool that connects, and the user's. They differ if it was given a direct address.
+        self._handle, self._owner = handle, owner
         self._on_reconnect = on_reconnect and checked.plain_function("on_reconnect", on_reconnect)
         self._link = Link(handle.local(), partial(_listen, channels, max(handle.options.timeout, SILENCE)))
         self._channels = channels
@@ -89,7 +90,13 @@ class Listener:
         left = math.inf if stop_after is None else stop_after
         may_read = True
         while left > 0 and not self._is_closed:
-            note = self._next(ends_at, may_read)
+            try:
+                note = self._next(ends_at, may_read)
+            except (
+                BaseException
+            ):  # `on_reconnect` has failed, or an interrupt may have dropped a notification
+                self._has_gap = True
+                raise
             if note is not None:
                 left -= 1
                 yield note
@@ -101,7 +108,7 @@ class Listener:
         """Stop listening, and end `notifies`. Another thread or a signal handler may call this."""
         self._is_closed = True
         self._link.close()
-        if self._owns_pool:
+        if self._handle is not self._owner:
             self._handle.close(None)
 
     def _next(self, ends_at: float, may_read: bool) -> Notify | None:
@@ -118,7 +125,7 @@ class Listener:
         try:
             link, until = self._link, min(ends_at, Clock.now() + LOOK_AFTER)
             if not self._is_closed:
-                self._handle.local()  # which raises if the pool is closed
+                self._owner.local()  # which raises if the pool is closed
             self._has_gap |= not link.is_connected
             if not link.connect(until):
                 return None
@@ -127,12 +134,8 @@ class Listener:
             self._has_gap = False
         finally:
             self._reading.release()
-        try:
-            if self._on_reconnect:
-                self._on_reconnect()
-        except BaseException:
-            self._has_gap = True
-            raise
+        if self._on_reconnect:
+            self._on_reconnect()
         return None
 
     def _read(self, link: Link, until: float, may_read: bool) -> Notify | None:
@@ -144,9 +147,7 @@ class Listener:
                     logging.WARNING, f"a listener has lost its connection: {one_line(error)}"
                 )
             return None
-        link.pool.source.keep_checking(Clock.now())
-        if link.generation != link.pool.state.generation:  # as after a failover, which may leave it running
-            link.disconnect()
+        link.follow_pool()
         return note
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -24,9 +25,8 @@ HEARTBEAT = 1.0
 #: How often a lock that is taken is tried again. A wait on the server would hold back vacuum.
 RETRY = 0.1
 
-_STARTED = b"extract(epoch from pg_catalog.pg_postmaster_start_time())::pg_catalog.int8"
 _ROWS = b"""from pg_catalog.pg_locks where locktype = 'advisory' and granted
-and classid = '%d' and objid = '%d' and objsubid = 1"""
+and classid = '%d' and objid = '%d' and objsubid = %d"""
 _HOLDER = b"""select pid, application_name, usename, client_addr from (select pid %s and database = (
 select oid from pg_catalog.pg_database where datname = pg_catalog.current_database())) as holders
 left join pg_catalog.pg_stat_activity using (pid)"""
@@ -77,13 +77,16 @@ class Lock:
         self.key = key_of(name)
         self._name = name
         self._handle = handle
-        self._rows = _ROWS % divmod(self.key % 2**64, 2**32)
+        self._rows = _ROWS % (*divmod(self.key % 2**64, 2**32), 1)
+        #: The key of a second lock that is held with it, and tells this holder from any other. A process id
+        #: would not, since a pooler gives the same session to the next one.
+        self._token = secrets.randbits(31), secrets.randbits(31)
         #: Asks any connection whether its server has this very lock.
-        self._question = b""
+        self._question = b"select exists(select %s)" % (_ROWS % (*self._token, 2))
         self._why_lost = ""
-        self._is_held = False
+        self._is_held = self._is_asking = False
         self._link = Link(handle.local())
-        self._asking = threading.Lock()
+        self._asking = threading.RLock()
 
     def check(self) -> None:
         """Ask the server whether the lock is still held. As a rule this takes one round trip.
@@ -93,8 +96,7 @@ class Lock:
         if not self._link.pool.is_current_process():  # its connection is the parent's
             self._ask_present_server(must_answer=True)
         else:
-            with self._asking:
-                self._ask_own_connection()
+            self._ask_in_turn()
         if error := self._failure():
             raise error
 
@@ -104,16 +106,16 @@ class Lock:
         # Behind a transaction pooler, only an open transaction keeps a session. This one has no snapshot
         # between its statements.
         is_shared = options.route.shares_sessions
-        attempt = b"select pg_catalog.pg_try_advisory_lock"
+        take = b"pg_catalog.pg_try_advisory_%s" % (b"xact_lock" if is_shared else b"lock")
+        attempt = b"select case when %s('%d'::pg_catalog.int8) then " % (take, self.key)
+        attempt += b"%s(%d, %d) end" % (take, *self._token)
         if is_shared:
-            begin = b"begin isolation level read committed; %s;" % own_timeouts(local=True)
-            attempt = begin + b"select pg_catalog.pg_try_advisory_xact_lock"
-        attempt += b"('%d'::pg_catalog.int8), pg_catalog.pg_backend_pid(), %s" % (self.key, _STARTED)
+            attempt = b"begin isolation level read committed; %s; %s" % (own_timeouts(local=True), attempt)
         while True:
+            link.follow_pool()
             link.connect_or_raise(within_deadline(Clock.now() + options.timeout))
             try:
-                is_taken, pid, started = link.execute(attempt, limit)
-                if is_taken == "t":
+                if link.execute(attempt, limit) == ["t"]:
                     break
                 holder = link.execute(_HOLDER % self._rows) if Clock.now() >= give_up_at else None
                 if is_shared:
@@ -125,20 +127,18 @@ class Lock:
             if holder is not None:
                 raise LockUnavailable(f"the lock {self._name!r} is held by {_describe(holder)}")
             time.sleep(max(RETRY / 10, min(RETRY, give_up_at - Clock.now())))
-        held = b"exists(select %s and pid = %d)" % (self._rows, int(pid))
-        self._question = b"select %s = %d and %s" % (_STARTED, int(started), held)
         self._is_held = True
 
     def _let_go(self) -> None:
         """Release the lock, and wait for that, so that the next run finds it free."""
-        if self._link.pool.is_current_process():
+        # Said first, so that no other thread's check passes once the lock is free.
+        self._why_lost = self._why_lost or "its `with` block has ended, so commit inside it"
+        if self._is_held and self._link.pool.is_current_process():
             with self._asking, suppress(psycopg.Error):
-                was_held, self._is_held = self._is_held, False
-                if was_held and not self._why_lost:
-                    is_shared = self._handle.options.route.shares_sessions
-                    unlock = b"select pg_catalog.pg_advisory_unlock_all()"
-                    self._link.execute(b"rollback" if is_shared else unlock)
-        self._why_lost = self._why_lost or "its `with` block has ended"
+                is_shared = self._handle.options.route.shares_sessions
+                self._link.execute(
+                    b"rollback" if is_shared else b"select pg_catalog.pg_advisory_unlock_all()"
+                )
 
     def _failure(self, is_held: bool = True) -> LockLost | None:
         """Return the error for a lock that is known to be lost. `is_held` is an answer to `_question`."""
@@ -148,12 +148,22 @@ class Lock:
             return None
         return LockLost(
             f"the lock {self._name!r} has been lost, so another run may be at work: {self._why_lost}. "
-            "Nothing more is committed in its block."
+            "Nothing more is committed under it."
         )
+
+    def _ask_in_turn(self) -> None:
+        with self._asking:
+            if self._is_asking:  # this is a signal handler, and its thread's own question is under way
+                return
+            try:
+                self._is_asking = True
+                self._ask_own_connection()
+            finally:
+                self._is_asking = False
 
     def _ask_own_connection(self) -> None:
         link = self._link
-        if self._why_lost or not self._is_held:
+        if self._why_lost:
             return
         try:
             link.execute(b"select 1")
@@ -177,9 +187,8 @@ class Lock:
         return True
 
     def _beat(self, message: object) -> float | None:
-        with self._asking:
-            self._ask_own_connection()
-            return HEARTBEAT if self._is_held and not self._why_lost else None
+        self._ask_in_turn()
+        return None if self._why_lost else HEARTBEAT
 
 
 def _describe(holder: list[str]) -> str:

@@ -170,7 +170,7 @@ class Scope:
         if variable.get() is self:
             self.leave()
         else:  # a generator's block has ended inside a later one, which still leads to it
-            self.layers = []
+            self.layers, self.guards = [], ()
         self.finish()
 
     def finish(self) -> None:

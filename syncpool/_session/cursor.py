@@ -56,6 +56,8 @@ class PooledCursor(psycopg.Cursor[Any]):
         try:
             converted = super()._convert_query(query, params)
             loan.admit(converted, query)
+            if Scope.has_any_guards and loan.last.writes:
+                loan.guards = outcome.guards_of(conn, loan)
         except Exception:
             # psycopg would have begun the transaction by now, so a transaction() block that follows is in it.
             if not conn._autocommit and loan.session.pgconn.transaction_status == IDLE:
@@ -122,7 +124,7 @@ class PooledCursor(psycopg.Cursor[Any]):
         conn, session, settings = self._lent, loan.session, loan.settings
         pgconn, statements, resets = session.pgconn, session.statements, loan.resets_along
         # These are the cases in which something has to be decided between the BEGIN and the statement.
-        is_guarded = Scope.has_any_guards and conn._autocommit and outcome.guards_of(conn, loan)
+        is_guarded = loan.guards and conn._autocommit
         is_late = current_limit() and deadline.passed_for(conn)
         if session.fence_reason or session.invalid_reason or is_late or is_guarded:
             yield from transactions.start_statement(conn, loan)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import psycopg
 
-from .._runtime.scope import Scope, current_scope
+from .._runtime.scope import Guard, Scope, current_scope
 from .._sql import reader
 from .._sql.reader import NOTHING, Change, Effects
 from .._sql.settings import affects_plans, affects_statements
@@ -89,6 +89,8 @@ class Loan:
     has_written = had_written = is_write_pending = False
     #: Among what is pending there is a NOTIFY, or a procedure that can commit by itself.
     is_notify_pending = is_procedure_pending = False
+    #: The locks under which that was written.
+    guards: Sequence[Guard] = ()
     #: A cancel has ended a commit's wait for a synchronous standby.
     is_unreplicated = False
     #: The server, not the borrower, is why a write was refused. Behind a pooler this is a suspicion.
@@ -271,6 +273,7 @@ class Loan:
     def nothing_pending(self) -> None:
         """Note that no write is waiting for a commit."""
         self.is_write_pending = self.is_notify_pending = self.is_procedure_pending = False
+        self.guards = ()
 
     def note_commit(self, conn: Any) -> None:
         """Tell the scopes that the loan has committed a write, or may have."""

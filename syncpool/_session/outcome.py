@@ -42,12 +42,12 @@ def has_written(loan: Any) -> Exchange[bool]:
 
 
 def guards_of(conn: Any, loan: Any) -> list[Guard]:
-    """Return the locks under which the loan commits: its caller's, and those that it was borrowed under."""
-    if conn._pool is None or conn.read_only:
+    """Return the locks under which the loan commits: its caller's, and those it was borrowed or wrote under."""
+    if conn._pool is None or loan.is_read_only or loan.session.is_read_only:  # a replica has no such lock
         return []
     scopes = [scope for inner in (current_scope(), loan.scope) if inner for scope in inner.chain()]
-    own = {id(guard): guard for scope in scopes for guard in scope.guards if _applies(guard, scope, loan)}
-    return [*own.values()]
+    own = [guard for scope in scopes for guard in scope.guards if _applies(guard, scope, loan)]
+    return [*dict.fromkeys([*loan.guards, *own])]
 
 
 def _applies(guard: Guard, scope: Scope, loan: Any) -> bool:

@@ -1,8 +1,8 @@
 """What the pool sends around a borrower's statements and commits, so that its promises hold for each.
 
 An autocommit statement is *wrapped* where that takes a transaction: for the settings behind a transaction
-pooler, or to keep it from writing on a former primary. The pool then begins one ahead of the statement, and
-commits it when the server would have.
+pooler, or to keep it from writing on a former primary or without a job's lock. The pool then begins one ahead
+of the statement, and commits it when the server would have.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from psycopg.pq.abc import PGresult
 
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
-from .._runtime.scope import Scope
+from .._runtime.scope import Guard, Scope
 from .._sql.reader import NOTHING
 from .._sql.settings import set_sql
 from ..events import CloseReason
@@ -28,6 +28,8 @@ from .reset import DISCARD_PLANS
 
 #: Outside a transaction the server refuses these, and a wrap would hide that.
 _NEED_TRANSACTION = ("lock", "declare")
+#: These can always run in a transaction, which is not so for all DDL.
+_DATA_COMMANDS = ("select", "insert", "update", "delete", "merge", "with", "copy")
 #: What the server says of a statement that can't run in a transaction, or that tries to end one.
 _NOT_IN_TRANSACTION = ("25001", "2D000")
 #: The server reports these to the client, which shows them in `Connection.info`.
@@ -73,7 +75,8 @@ def begin_command(conn: Any, loan: Loan) -> bytes:
     local = loan.local
     if local and local.only_lifts_limits and (effects.runs_alone or effects.is_procedure):
         local = None  # if the server has a limit of its own, that raises
-    if not (is_read_only or local or (effects.count > 1 and loan.must_discard_plans())):
+    is_guarded = loan.guards and _can_commit_apart(conn, loan)
+    if not (is_read_only or local or is_guarded or (effects.count > 1 and loan.must_discard_plans())):
         return b""
     if status != IDLE and (status != ACTIVE or loan.in_transaction):
         return b""
@@ -81,6 +84,14 @@ def begin_command(conn: Any, loan: Loan) -> bytes:
     if effects.count <= 1 and (is_control or not effects.count or effects.command in _NEED_TRANSACTION):
         return b""
     return b"BEGIN READ ONLY" if is_read_only else b"BEGIN"
+
+
+def _can_commit_apart(conn: Any, loan: Loan) -> bool:
+    """Return whether an autocommit statement would do the same in a transaction."""
+    effects = loan.last
+    if effects.controls or effects.runs_alone or effects.is_procedure:
+        return False
+    return effects.command in _DATA_COMMANDS or effects.count > 1 or conn._pipeline is not None
 
 
 def start_statement(conn: Any, loan: Loan) -> Exchange[None]:
@@ -108,11 +119,12 @@ def start_statement(conn: Any, loan: Loan) -> Exchange[None]:
         yield from deadline.refuse_statement(conn, loan, limit)
     if effects.commits:
         yield from _before_commit(conn, loan, writes_first=effects.writes)
-    elif Scope.has_any_guards and effects.writes and conn._autocommit and not loan.in_transaction:
-        error = yield from outcome.lost_lock(outcome.guards_of(conn, loan), loan)
-        if error:
-            loan.nothing_pending()
-            raise error
+    elif (
+        loan.guards
+        and not is_spared
+        and (effects.goes_on_after_end or (conn._autocommit and not loan.in_transaction))
+    ):
+        yield from _refuse_without_lock(conn, loan, [*loan.guards])  # the server will commit it unasked
     if effects.ends and pgconn.transaction_status == INTRANS and loan.must_discard_plans():
         yield from send(conn, loan, (DISCARD_PLANS,))
     if effects.count == 1 and (effects.commits or effects.finishes_prepared):
@@ -269,18 +281,24 @@ def _before_commit(conn: Any, loan: Loan, writes_first: bool = False) -> Exchang
         yield from deadline.refuse_commit(conn, loan, limit)
     if loan.has_stray_cancel:
         raise deadline.stray_cancel()
-    if guards and (error := (yield from outcome.lost_lock(guards, loan))):
-        if pgconn.transaction_status != IDLE:
-            session.statements.forget()
-            yield from protocol.command(conn, b"ROLLBACK")
-        loan.nothing_pending()
-        raise error
+    if guards:
+        yield from _refuse_without_lock(conn, loan, guards)
     if session.fence_reason and pgconn.transaction_status == INTRANS:
         if writes_first or (yield from outcome.has_written(loan)):
             session.statements.forget()
             yield from protocol.command(conn, b"ROLLBACK")
             raise outcome.fenced(session.fence_reason)
         loan.nothing_pending()
+
+
+def _refuse_without_lock(conn: Any, loan: Loan, guards: list[Guard]) -> Exchange[None]:
+    """Roll back and raise if a job's lock has been lost."""
+    if error := (yield from outcome.lost_lock(guards, loan)):
+        if loan.session.pgconn.transaction_status != IDLE:
+            loan.session.statements.forget()
+            yield from protocol.command(conn, b"ROLLBACK")
+        loan.nothing_pending()
+        raise error
 
 
 # After a statement.

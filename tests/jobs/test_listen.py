@@ -10,6 +10,7 @@ import pytest
 
 import syncpool
 from syncpool._jobs import listener as listening
+from syncpool._runtime import threads
 from tests.testbed import PgBouncer
 
 from ..helpers import PATIENCE, backends, in_thread, run_python, stopped, terminate, until
@@ -146,6 +147,25 @@ def test_a_refused_login_or_a_closed_pool_reaches_the_reader(make_pool, server, 
         pool.close()
         with pytest.raises(syncpool.PoolClosed):
             payloads(listener)
+
+
+def test_a_closed_pool_reaches_a_reader_that_has_a_direct_address(pool, server):
+    with pool.listen("jobs", conninfo=f"host={server.host} port={server.port}") as listener:
+        pool.close()
+        with pytest.raises(syncpool.PoolClosed):
+            list(listener.notifies(timeout=0))
+
+
+def test_an_interrupt_as_a_connect_starts_does_not_stop_the_next_read(pool, server, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with pool.listen("jobs", on_reconnect=lambda: notify(server, "caught up")) as listener:
+        listener._link.disconnect()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(threads, "start_or_call", interrupt)
+            payloads(listener)
+        assert payloads(listener) == ["caught up"]
 
 
 def test_a_forked_child_listens_for_itself(server, pool_class):

@@ -1,10 +1,13 @@
 """`pool.lock()`: one holder at a time, and no commit without it."""
 
 import contextvars
+import signal
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 
+import flask
 import psycopg
 import pytest
 import sqlalchemy
@@ -13,13 +16,14 @@ from sqlalchemy.orm import Session
 import syncpool
 from syncpool import LockLost, LockUnavailable
 from syncpool._jobs import link, lock
+from syncpool.flask import SyncPool
 from tests.testbed import PgBouncer, Pgpool
 
 from ..helpers import PATIENCE, backends, ids, in_thread, run_python, stopped, terminate, until
 
 pytestmark = pytest.mark.usefixtures("table")
 INSERT = "insert into t values (1)"
-HOLDERS = "select pid from pg_locks where locktype = 'advisory'"
+HOLDERS = "select pid from pg_locks where locktype = 'advisory' and objsubid = 1"
 
 
 def holders(server):
@@ -156,6 +160,7 @@ COMMITS = {
     "run": lambda pool: pool.run(lambda conn: conn.execute(INSERT)),
     "autocommit": in_autocommit(lambda conn: conn.execute(INSERT)),
     "script": in_autocommit(lambda conn: conn.execute(f"begin; {INSERT}; commit")),
+    "read_only": in_autocommit(lambda conn: (conn.set_read_only(True), conn.execute(INSERT))),
     "executemany": in_autocommit(lambda conn: conn.cursor().executemany("insert into t values (%s)", [[1]])),
     "stream": in_autocommit(lambda conn: list(conn.cursor().stream(f"{INSERT} returning id"))),
     "copy": in_autocommit(copy_in),
@@ -178,6 +183,207 @@ def test_each_kind_of_commit_works_under_the_lock_and_not_after_its_loss(
             outcomes[name] = committed, ids(server)
     assert outcomes == dict.fromkeys(COMMITS, ([(1,)], []))
     assert pool.metrics().connects == 1
+
+
+def mid_pipeline(conn, lose):
+    with conn.pipeline():
+        conn.execute("select 1")
+        conn.execute(INSERT)
+        lose()
+
+
+def mid_copy(conn, lose):
+    with conn.cursor().copy("copy t (id) from stdin") as copy:
+        copy.write_row([1])
+        lose()
+
+
+def mid_executemany(conn, lose):
+    def rows():
+        yield [1]
+        lose()
+
+    conn.cursor().executemany("insert into t values (%s)", rows())
+
+
+def mid_statement(conn, lose):
+    conn.execute(f"insert into t select count(pg_terminate_backend(pid, 9000)) from ({HOLDERS}) holders")
+
+
+@pytest.mark.parametrize("work", [mid_pipeline, mid_copy, mid_executemany, mid_statement])
+def test_autocommit_work_that_outlasts_the_lock_is_rolled_back(any_route, server, no_heartbeat, work):
+    pool = any_route()
+    with pytest.raises(LockLost), pool.lock("job"), pool.connection() as conn:
+        conn.autocommit = True
+        work(conn, lambda: terminate(server, *holders(server)))
+    assert ids(server) == []
+
+
+def test_what_cannot_run_in_a_transaction_is_checked_beforehand(pool, server, no_heartbeat):
+    texts = ["vacuum t", "create index concurrently on t (id)", f"do $$ begin {INSERT}; commit; end $$"]
+    with pytest.raises(LockLost), pool.lock("job"):
+        for text in texts:
+            pool.query(text)
+        terminate(server, *holders(server))
+        for text in texts:
+            with pytest.raises(LockLost):
+                pool.query(text)
+        with pytest.raises(LockLost), pool.connection() as conn:
+            conn.execute("rollback; insert into t values (2)")
+    assert ids(server) == [1]
+
+
+def test_a_write_under_the_lock_cannot_be_committed_after_the_block(pool, server):
+    with pytest.raises(LockLost, match="commit inside"), pool.connection() as conn, pool.lock("job"):
+        conn.execute(INSERT)
+    with pool.connection() as conn:
+        with pool.lock("job"):
+            conn.execute("insert into t values (2)")
+            conn.commit()
+            conn.execute("select 1")
+        conn.execute("insert into t values (3)")
+    assert ids(server) == [2, 3]
+
+
+@pytest.mark.parametrize("releases", [False, True])
+def test_a_flask_command_must_commit_inside_the_block(server, releases):
+    app = flask.Flask(__name__)
+    app.config["SYNCPOOL_URL"] = server.conninfo()
+    db = SyncPool(app)
+
+    @app.cli.command()
+    def job():
+        with db.pool.lock("job"):
+            db.connection.execute(INSERT)
+            if releases:
+                db.release()
+
+    with db.pool:
+        error = app.test_cli_runner().invoke(job).exception
+    assert (type(error), ids(server)) == ((type(None), [1]) if releases else (LockLost, []))
+
+
+def test_a_django_command_commits_only_under_the_lock(server):
+    program = """
+        import sys, django, psycopg, syncpool
+        from django.conf import settings
+        from django.core.management import BaseCommand, call_command
+        from django.db import OperationalError, connection, transaction
+
+        given = psycopg.conninfo.conninfo_to_dict(sys.argv[1])
+        entry = {"ENGINE": "syncpool.django", "NAME": given.pop("dbname"), "OPTIONS": given}
+        settings.configure(DATABASES={"default": entry})
+        django.setup()
+
+        def insert(number):
+            try:
+                connection.cursor().execute("insert into t values (%s)", [number])
+            except OperationalError as error:
+                print(type(error.__cause__).__name__)
+
+        class Command(BaseCommand):
+            def handle(self, **options):
+                insert(1)
+                try:
+                    with transaction.atomic(), connection.pool.lock("job"):
+                        insert(-1)
+                except OperationalError as error:
+                    print(type(error.__cause__).__name__)
+                try:
+                    with connection.pool.lock("job"):
+                        insert(2)
+                        transaction.atomic(lambda: insert(3))()
+                        with psycopg.connect(sys.argv[1]) as other:
+                            other.execute(f"select pg_terminate_backend(pid, 9000) from ({sys.argv[2]}) h")
+                        insert(-2)
+                except syncpool.LockLost:
+                    insert(4)
+
+        call_command(Command())
+    """
+    assert (run_python(program, server.conninfo(), HOLDERS), ids(server)) == ("LockLost\n" * 2, [1, 2, 3, 4])
+
+
+def test_a_routers_replica_is_not_asked_for_the_lock(pair):
+    with syncpool.Router(pair.primary.conninfo(), [pair.standby.conninfo()]) as router:
+        with router.pool.lock("job"):
+            for autocommit in (False, True):
+                with router.replica(fallback=False) as conn:
+                    conn.autocommit = autocommit
+                    assert conn.execute("select pg_is_in_recovery(), pg_typeof(1)").fetchone()[0]
+            router.pool.query(INSERT)
+    assert ids(pair.primary) == [1]
+
+
+def test_locks_may_end_in_any_order(pool, server):
+    def job():
+        with ExitStack() as first:
+            first.enter_context(pool.lock("first"))
+            with pool.lock("second"):
+                first.close()
+                pool.query(INSERT)
+        pool.query("insert into t values (2)")
+
+    in_thread(job)()
+    assert ids(server) == [1, 2]
+
+
+def test_the_next_holder_on_a_poolers_same_session_is_not_taken_for_this_one(make_pool, server, no_heartbeat):
+    def next_run(pid):
+        with other.lock("job", timeout=PATIENCE):
+            assert holders(server) == [pid]
+            with pytest.raises(LockLost):
+                context.run(conn.commit)
+
+    with PgBouncer(server, "session") as bouncer:
+        pool, other = (make_pool(bouncer.conninfo(), pooler="session", min_size=0) for _ in range(2))
+        with pytest.raises(LockLost), pool.connection() as conn, pool.lock("job") as held:
+            conn.execute(INSERT)
+            context, (pid,) = contextvars.copy_context(), holders(server)
+            held._link.disconnect()
+            until(
+                lambda: (
+                    not holders(server) and any(r["state"] == "idle" for r in bouncer.command("show servers"))
+                )
+            )
+            in_thread(next_run, pid)()
+        pool.close()
+    assert ids(server) == []
+
+
+def test_a_signal_handler_may_check_during_a_check(make_pool, relay, no_heartbeat):
+    def handler(*args):
+        calls.append(held.check())
+        relay.thaw()
+
+    calls, previous, main = [], signal.signal(signal.SIGUSR1, handler), threading.get_ident()
+    try:
+        with make_pool(relay.conninfo).lock("job") as held:
+            relay.freeze()
+            sender = in_thread(
+                lambda: (
+                    until(lambda: not held._link.is_connected) and signal.pthread_kill(main, signal.SIGUSR1)
+                )
+            )
+            held.check()
+            sender()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert calls == [None]
+
+
+def test_a_waiter_follows_the_primary(pair):
+    def wait_for_it():
+        with pool.lock("job", timeout=PATIENCE):
+            return len(holders(pair.primary))
+
+    with syncpool.FailoverPool(pair.conninfo(), check_interval=0.1) as pool:
+        with psycopg.connect(pair.primary.conninfo()) as conn:
+            conn.execute("select pg_advisory_lock(%s)", [lock.key_of("job")])
+            waiter = in_thread(wait_for_it)
+            until(lambda: backends(pair.primary, "query like '%pg_try_advisory_lock%'"))
+            pair.promote()
+            assert waiter() == 1
 
 
 def test_a_loss_stops_only_the_block_and_only_this_pool(make_pool, server, no_heartbeat):
