@@ -92,9 +92,8 @@ class Listener:
         while left > 0 and not self._is_closed:
             try:
                 note = self._next(ends_at, may_read)
-            except (
-                BaseException
-            ):  # `on_reconnect` has failed, or an interrupt may have dropped a notification
+            except BaseException:
+                # `on_reconnect` has failed, or an interrupt may have dropped a notification.
                 self._has_gap = True
                 raise
             if note is not None:

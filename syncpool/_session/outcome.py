@@ -42,7 +42,7 @@ def has_written(loan: Any) -> Exchange[bool]:
 
 
 def guards_of(conn: Any, loan: Any) -> list[Guard]:
-    """Return the locks under which the loan commits: its caller's, and those it was borrowed or wrote under."""
+    """Return the locks under which the loan commits: its caller's, and those of its checkout or writes."""
     if conn._pool is None or loan.is_read_only or loan.session.is_read_only:  # a replica has no such lock
         return []
     scopes = [scope for inner in (current_scope(), loan.scope) if inner for scope in inner.chain()]
