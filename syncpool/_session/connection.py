@@ -37,7 +37,6 @@ _Value = TypeVar("_Value")
 _NO_CONNECTION = closed_pgconn()
 #: Stands in for the session's prepared statements once they are out of a connection object's reach.
 NO_STATEMENTS = Statements(_NO_CONNECTION)
-_PLAIN_INIT = psycopg.Cursor.__init__
 
 
 class _Copy:
@@ -123,6 +122,8 @@ class PooledConnection(psycopg.Connection[Any]):
             loan.is_exposed = loan.is_used = True
             if self._loan is None:  # a return that missed the mark had already disarmed the connection
                 return self._last_pgconn
+            if loan.pin:
+                loan.pin.is_fresh = False
             self._send_settings(loan)
         pgconn: PGconn = loan.session.pgconn
         self._last_pgconn = pgconn
@@ -144,7 +145,7 @@ class PooledConnection(psycopg.Connection[Any]):
         if (
             (loan := self._loan) is not None
             and loan.insider == threading.get_ident()
-            and self.cursor_factory.__init__ is _PLAIN_INIT
+            and self.cursor_factory.__init__ is psycopg.Cursor.__init__
             and self.server_cursor_factory is psycopg.ServerCursor
         ):
             return self._original_adapters
@@ -190,19 +191,23 @@ class PooledConnection(psycopg.Connection[Any]):
                 raise outcome.lost(loan.session.close_detail) if loan_of(self) else self._refuse()
 
     def pipeline(self) -> Any:
-        return super().pipeline() if self._loan else self._refuse()
+        if pin := (self._loan or self._refuse()).pin:
+            pin.is_fresh = False  # a Sync may come before the first statement
+        return super().pipeline()
 
     def tpc_begin(self, xid: Any) -> None:
         super().tpc_begin(xid)
         (self._loan or self._refuse()).has_xid = True
 
     def cancel(self) -> None:
-        if self._may_cancel():
-            super().cancel()
+        if loan := self._loan_to_cancel():
+            with _inside(loan):
+                super().cancel()
 
     def cancel_safe(self, **kwargs: Any) -> None:
-        if self._may_cancel():
-            super().cancel_safe(**kwargs)
+        if loan := self._loan_to_cancel():
+            with _inside(loan):
+                super().cancel_safe(**kwargs)
 
     def close(self) -> None:
         """End the loan, and unless `close_returns` is set, the connection too."""
@@ -224,8 +229,10 @@ class PooledConnection(psycopg.Connection[Any]):
             self._refuse()
         session, thread = loan.session, threading.get_ident()
         pgconn = session.pgconn
+        # Marked first: if an interrupt leaves this thread in the set, only a used loan's return removes it.
+        loan.is_used = True
         session.waiting_threads.add(thread)
-        loan.is_used, session.has_orphan_query = True, False
+        session.has_orphan_query = False
         # Either a return sees this thread, and frees nothing, or this sees the return.
         if self._loan is None:
             session.waiting_threads.discard(thread)
@@ -278,7 +285,7 @@ class PooledConnection(psycopg.Connection[Any]):
                 loan.commit_watch.wait_ended(loan.last, status, self._autocommit)
             if status != ACTIVE and status != UNKNOWN:
                 loan.in_transaction = status != IDLE
-                if pipeline is None:
+                if pipeline is None or not (loan.is_unsynced or pipeline.result_queue):
                     loan.last = NOTHING
                 if loan.is_committing and not (pipeline and pipeline.result_queue):
                     loan.is_committing = loan.is_two_phase = False
@@ -321,13 +328,13 @@ class PooledConnection(psycopg.Connection[Any]):
                 if (gen := transactions.settle(self, loan, only_reported)) is not None:
                     self.wait(gen)
 
-    def _may_cancel(self) -> bool:
+    def _loan_to_cancel(self) -> Loan | None:
         if self.closed or (loan := self._loan) is None:
-            return False
+            return None
         # A cancel can arrive late and hit someone else's query. Either the return sees this mark, or the
         # test below sees the return.
         loan.session.invalidate(CloseReason.CANCELLED)
-        return self._loan is not None
+        return self._loan
 
     def _refuse(self) -> NoReturn:
         if self._fate is not None:

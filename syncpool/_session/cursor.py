@@ -6,9 +6,10 @@ a migration has made its prepared form stale, it is run again, since nothing has
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, wraps
+from typing import TYPE_CHECKING, Any
 
 import psycopg
 from psycopg import pq
@@ -28,12 +29,17 @@ _SOME_ROWS = (pq.ExecStatus.SINGLE_TUPLE, pq.ExecStatus.TUPLES_CHUNK)
 _QUERIES = ("select", "insert", "update", "delete", "with")
 _DATE_TYPES = [psycopg.postgres.types[name].oid for name in ("date", "timestamp", "timestamptz", "interval")]
 
+if TYPE_CHECKING:
+    _CursorMixin = psycopg.Cursor[Any]
+else:
+    _CursorMixin = object  # so that it adds nothing to a layout, and a cursor can change its class
 
-class PooledCursor(psycopg.Cursor[Any]):
+
+class PooledCursor(_CursorMixin):
     """Comes first among the bases of a cursor's class. It leaves `execute` to psycopg and to tracers."""
 
     __slots__ = ()
-    _lent: PooledConnection
+    _lent: PooledConnection = psycopg.Cursor.connection  # type: ignore[assignment]
 
     def executemany(self, query: Any, params_seq: Iterable[Any], **options: Any) -> None:
         conn = self._lent
@@ -47,9 +53,9 @@ class PooledCursor(psycopg.Cursor[Any]):
 
     def _convert_query(self, query: Any, params: Any = None) -> Any:
         conn = self._lent
-        if not conn.lock.locked():  # an older psycopg's mogrify(), which sends nothing
-            return super()._convert_query(query, params)
-        loan = conn._loan or conn._refuse()
+        loan = conn._loan
+        if loan is None or threading.get_ident() not in loan.session.waiting_threads:
+            return super()._convert_query(query, params)  # an older psycopg's mogrify(), which sends nothing
         if loan.settings:  # an earlier statement's loaders may be for other formats
             self._tx = Transformer(self)
         try:
@@ -191,6 +197,8 @@ class PooledCursor(psycopg.Cursor[Any]):
         if failure:
             if is_new:  # nobody knows whether the server has prepared it
                 statements.forget()
+            elif key is not None:
+                statements.validate(key, prepared, name, [])  # which takes it out again
             try:
                 raise failure
             finally:
@@ -200,6 +208,8 @@ class PooledCursor(psycopg.Cursor[Any]):
             raise psycopg.ProgrammingError("query() commits by itself: for a transaction, use connection()")
         if prepared is not PREPARED or results[0].status == COMMAND_OK:
             statements.validate(key, prepared, name, results)
+            if resets and statements.has_orphans:  # it is too late for the reset to drop them
+                statements.forget()
         self._set_results(results)
 
     def _execute_send(self, query: Any, **options: Any) -> None:
@@ -283,20 +293,21 @@ def _close_server_cursor(cursor: Any) -> None:
 def _pooled(base: Any) -> Any:
     if issubclass(base, PooledCursor):
         return base
-    members: dict[str, Any] = {"__slots__": ("_lent",), "__module__": base.__module__}
+    members: dict[str, Any] = {"__slots__": (), "__module__": base.__module__}
     if issubclass(base, psycopg.ServerCursor):
         members["close"] = _close_server_cursor
     return type(base)(base.__name__, (PooledCursor, base), members)
 
 
-def _new_cursor(cls: type, *args: Any, **kwargs: Any) -> Any:
-    """Make a cursor of a lent connection one of ours, also if it is made by hand: `ClientCursor(conn)`."""
-    for argument in args or kwargs.values():
-        if isinstance(argument, PooledConnection):
-            cursor = object.__new__(_pooled(cls))
-            cursor._lent = argument
-            return cursor
-    return object.__new__(cls)
+_plain_init = psycopg.Cursor.__init__
 
 
-psycopg.Cursor.__new__ = staticmethod(_new_cursor)  # type: ignore[method-assign]
+@wraps(_plain_init)
+def _init(self: Any, connection: Any, **options: Any) -> None:
+    # Every cursor comes here with its connection, whatever its own class takes and whoever makes it.
+    if isinstance(connection, PooledConnection):
+        self.__class__ = _pooled(self.__class__)
+    _plain_init(self, connection, **options)
+
+
+psycopg.Cursor.__init__ = _init  # type: ignore[method-assign]

@@ -105,9 +105,8 @@ def bounded(conn: Any, gen: Exchange[_Value], loan: Loan, limit: Limit) -> Excha
             yield from cancels.run(protocol.answers(pgconn, []))
         if session.is_lost:
             raise
-        if (
-            loan.was_copy_cancelled and type(error) is psycopg.OperationalError
-        ):  # libpq has no COPY to go on with
+        is_copy_gone = loan.was_copy_cancelled and Clock.now() >= limit.expires_at
+        if is_copy_gone and type(error) is psycopg.OperationalError:  # libpq has no COPY to go on with
             raise exceeded(loan, limit, "the COPY was cancelled") from None
         # psycopg trips over a cancel's error that follows the end of a COPY, and so perhaps its commit.
         is_after_copy = loan.last.command == "copy" and type(error) in (ValueError, psycopg.ProgrammingError)

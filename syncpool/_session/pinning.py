@@ -49,15 +49,15 @@ class Pin:
     def __init__(self, question: bytes, accepts: Callable[[str], bool]) -> None:
         self._question = question
         self._accepts = accepts
-        #: The checkout's own question still holds the server.
-        self._is_fresh = True
+        #: The checkout's own question still holds the server. Whatever may send a Sync clears this.
+        self.is_fresh = True
 
     def renew(self, conn: Any, loan: Loan) -> Exchange[None]:
         """Pin the session ahead of anything that is sent outside a transaction."""
         pgconn = loan.session.pgconn
         if conn.autocommit:  # preparing a statement takes a Sync of its own, which would use up the pin
             conn.prepare_threshold = None
-        was_fresh, self._is_fresh = self._is_fresh, False
+        was_fresh, self.is_fresh = self.is_fresh, False
         # An aborted pipeline runs nothing until its next Sync.
         is_aborted = pgconn.pipeline_status == psycopg.pq.PipelineStatus.ABORTED
         if was_fresh or is_aborted or pgconn.transaction_status != protocol.IDLE:

@@ -43,7 +43,12 @@ def end_loan(
         session.borrower = loan.commit_watch = None
         if is_write_pending and commit and (failure is None or isinstance(failure, CommitOutcomeUnknown)):
             loan.note_commit(conn)
-        if options.reset and not session.invalid_reason:
+        # With an answer pending, a router has given the loan up before any borrower saw it.
+        if options.reset and not (session.invalid_reason or session.pending_result):
+            # The callback's commit is not the borrower's, and settings that the server refused would fail it.
+            loan.nothing_pending()
+            if loan.settings:
+                loan.settings.unsent = ()
             try:
                 call_with_connection(session, options.reset, options, _deadline(options))
             except Exception as error:

@@ -109,6 +109,8 @@ class LoanSettings:
         names.sort(key=lambda name: name in IDENTITY and 1 + IDENTITY.index(name))
         self._unsure = changed | self._unsure if self.is_provisional or self.unsent else changed
         due, base = self._unsure if self.may_be_undone else self._unsure - (own - changed), session.settings
+        if "session_authorization" in due:  # setting it takes the role away
+            due = due | {"role"}
         values = {name: wanted.get(name, base.get(name)) for name in names if name in due}
         if session.is_shared:
             loan.local = LocalSettings(both, session.pgconn) if (both := {**base, **wanted}) else None

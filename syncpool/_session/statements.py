@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import psycopg
 from psycopg._preparing import Prepare, PrepareManager
-from psycopg.pq.abc import PGconn
+from psycopg.pq.abc import PGconn, PGresult
 
 from .._sql.settings import DATE_FORMATS, QUOTING
 
@@ -20,6 +21,8 @@ PREPARED, UNPREPARED = Prepare.YES, Prepare.NO  # enum members are slow to look 
 _BAD_VALUE = ("22P02", "22003", "22007")
 #: What PgBouncer can carry from a client's login to each of its transactions.
 _CARRIED = tuple(name.encode() for name in (*DATE_FORMATS, *QUOTING, "search_path"))
+#: After a command with one of these tags, psycopg empties its cache.
+_EMPTYING = (b"DROP", b"ALTER", b"ROLLBACK", b"DISCARD ALL", b"DEALLOCATE ALL")
 
 
 class Query(Protocol):
@@ -92,6 +95,17 @@ class Statements(PrepareManager):
         if self.meaning is UNSETTLED:
             return None
         return PrepareManager.maybe_add_to_cache(self, query, prep, name)  # type: ignore[arg-type]
+
+    def validate(self, key: Any, prep: Prepare, name: bytes, results: Sequence[PGresult]) -> None:
+        """Take in a statement's results, and have the return finish any emptying of the cache.
+
+        psycopg may put off its DEALLOCATE ALL until after the next statement. If that were another loan's,
+        and had just been prepared, it would be dropped from the server and stay in the cache.
+        """
+        if self._prepared_count and self._shared_meaning is None:
+            for result in results:
+                self.has_orphans |= (result.command_status or b"").startswith(_EMPTYING)
+        PrepareManager.validate(self, key, prep, name, results)
 
     def forget(self, *, server_may_hold_more: bool = False) -> None:
         """Use no statement prepared so far. The server can drop them later."""

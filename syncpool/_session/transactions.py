@@ -183,6 +183,8 @@ def run_command(conn: Any, loan: Loan, command: bytes, as_psycopg_would: Exchang
         loan.is_committing = loan.is_two_phase = True
         loan.is_write_pending |= command.startswith(b"COMMIT")
     if not command.startswith(b"BEGIN"):
+        if loan.pin:
+            loan.pin.is_fresh = False  # outside a transaction, the answer lets the server go
         return (yield from as_psycopg_would)
     yield from send(conn, loan, loan.opening(command))
     if conn._num_transactions and conn._pipeline is None:

@@ -169,3 +169,23 @@ def test_loan_returned_by_a_finalizer_does_no_io_under_the_lock(make_pool, relay
         pool.putconn(conn)
     relay.thaw()
     assert_whole(pool)
+
+
+def test_interrupt_as_the_first_wait_begins_does_not_fail_the_next_borrower(pool, server, table):
+    def strike(frame, event, arg):
+        if event == "c_return" and getattr(arg, "__self__", None) is waiting_threads:
+            raise KeyboardInterrupt
+
+    def insert():
+        with pool.connection() as conn:
+            conn.execute("insert into t values (1)")
+
+    with pytest.raises(KeyboardInterrupt), pool.connection() as conn:
+        waiting_threads = conn._loan.session.waiting_threads
+        try:
+            sys.setprofile(strike)
+            conn.execute("select 1")
+        finally:
+            sys.setprofile(None)
+    in_thread(insert)()
+    assert ids(server) == [1]

@@ -272,3 +272,15 @@ def test_transaction_that_ran_too_long_is_not_retried(pool, server, table, notic
     with pytest.raises(psycopg.Error, match=r"transaction.timeout"):
         pool.run(job)
     assert (job.calls, ids(server)) == (1, [])
+
+
+def test_commit_of_the_reset_callback_is_not_taken_for_the_attempts(make_pool, server, table):
+    pool, attempts = make_pool(min_size=1, reset=lambda conn: conn.execute("select 1")), []
+
+    def work(conn):
+        attempts.append(conn.execute("insert into t values (%s)", [len(attempts)]))
+        if len(attempts) == 1:
+            raise psycopg.errors.SerializationFailure
+
+    pool.run(work)
+    assert ids(server) == [1]

@@ -6,7 +6,7 @@ from psycopg.adapt import Loader
 
 from syncpool import ConnectionPool
 
-from ..helpers import closes, ids, one
+from ..helpers import closes, ids, one, pid_of
 
 pytestmark = pytest.mark.usefixtures("table")
 TENANT = "select current_setting('app.tenant')"
@@ -149,3 +149,28 @@ def test_settings_that_the_client_reads_show_before_the_first_statement(pool):
     for _ in range(2):
         with pool.connection(settings={"TimeZone": "Asia/Tokyo"}) as conn:
             assert conn.info.parameter_status("TimeZone") == "Asia/Tokyo"
+
+
+@pytest.mark.parametrize("cancel", ["cancel", "cancel_safe"])
+def test_cancel_does_not_wait_for_the_settings_to_be_sent(pool, cancel):
+    with pool.connection(settings={"work_mem": "refused"}) as conn:
+        getattr(conn, cancel)()
+    assert pool.query("show work_mem") == [("4MB",)]
+
+
+def test_role_outlasts_a_change_of_session_authorization(pool, server, role):
+    [(user,)] = server.sql("select current_user")
+    with pool.use_settings({"role": role}), pool.connection() as conn:
+        assert one(conn, "select current_user") == role
+        with pool.use_settings({"session_authorization": user}):
+            assert one(conn, "select current_user") == role
+        assert one(conn, "select current_user") == role
+
+
+@pytest.mark.parametrize("settings", [{"work_mem": "refused"}, {"no_such_setting": "1"}], ids=str)
+def test_refused_settings_do_not_fail_the_reset_callback(make_pool, settings):
+    pool = make_pool(min_size=1, reset=lambda conn: conn.execute("select 1"))
+    pid = pid_of(pool)
+    with pytest.raises(psycopg.Error, match="parameter"), pool.connection(settings=settings) as conn:
+        conn.execute("select 1")
+    assert pid_of(pool) == pid

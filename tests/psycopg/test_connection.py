@@ -8,6 +8,8 @@ import pytest
 from psycopg.adapt import Dumper
 from psycopg.rows import dict_row
 
+from syncpool import CommitOutcomeUnknown
+
 from ..helpers import PATIENCE, assert_whole, closes, ids, in_thread, one, pid_of, sleeping, until
 
 pytestmark = pytest.mark.quick
@@ -241,3 +243,13 @@ def test_connection_kept_from_configure_is_refused(make_pool):
     make_pool(configure=kept.append, open=True)
     with pytest.raises(psycopg.InterfaceError, match="borrow one from the pool"):
         kept[0].execute("select 1")
+
+
+def test_loss_in_a_wait_for_notifications_casts_no_doubt_on_an_earlier_pipeline(make_pool, relay, table):
+    with make_pool(relay.conninfo, min_size=1).connection() as conn:
+        conn.autocommit = True
+        conn.cursor().executemany("insert into t values (%s)", [[1]])
+        relay.drop()
+        with pytest.raises(psycopg.OperationalError) as caught:
+            next(conn.notifies(timeout=PATIENCE))
+    assert not isinstance(caught.value, CommitOutcomeUnknown)

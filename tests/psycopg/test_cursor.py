@@ -77,3 +77,41 @@ def test_client_side_cursor_runs_any_first_statement_in_a_transaction(make_pool,
     with make_pool(kwargs={"cursor_factory": psycopg.ClientCursor}).connection() as conn:
         assert conn.execute(sql).fetchall() == [(1,)]
         assert conn.info.transaction_status.name == "INTRANS"
+
+
+class Labelled(psycopg.Cursor):
+    def __init__(self, label, *, conn):
+        super().__init__(conn)
+        self.label = label
+
+
+class OfRepository(psycopg.ClientCursor):
+    def __init__(self, repository):
+        super().__init__(repository["conn"])
+
+
+class Counted(psycopg.Cursor):
+    def __new__(cls, *args, **kwargs):
+        return super().__new__(cls)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda conn: Labelled("x", conn=conn), lambda conn: OfRepository({"conn": conn}), Counted]
+)
+def test_cursor_with_its_own_constructor_has_the_transaction_and_the_settings(pool, server, table, make):
+    with pool.connection() as conn, pool.use_settings({"app.tenant": 7}):
+        cursor = make(conn)
+        cursor.execute(INSERT, [1])
+        conn.rollback()
+        assert ids(server) == []
+        with pool.use_settings({"app.tenant": 8}):
+            assert cursor.execute("select current_setting('app.tenant')").fetchone() == ("8",)
+
+
+def test_mogrify_during_a_stream_is_not_taken_for_a_statement(pool):
+    with pool.connection() as conn:
+        cursor = psycopg.ClientCursor(conn)
+        for _ in conn.cursor().stream("select 1"):
+            cursor.mogrify("select set_config('app.tenant', %s, false)", ["1"])
+        with pool.use_settings({"app.tenant": 7}):
+            assert one(conn, "select current_setting('app.tenant')") == "7"

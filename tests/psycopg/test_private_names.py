@@ -64,7 +64,7 @@ def private_uses(tree):
     """Yield the private names that may be psycopg's: in strings, on other objects, or in its subclasses."""
     for top in tree.body:
         bases = ast.unparse(top.bases) if isinstance(top, ast.ClassDef) else ""
-        inherits = re.search(r"psycopg\.|PrepareManager|Statements|PooledConnection", bases)
+        inherits = re.search(r"psycopg\.|PrepareManager|Statements|PooledConnection|_CursorMixin", bases)
         parts = top.body if isinstance(top, ast.ClassDef) else [top]
         parts = [part for part in parts if "__slots__" not in map(ast.unparse, getattr(part, "targets", ()))]
         for node in (node for part in parts for node in ast.walk(part)):

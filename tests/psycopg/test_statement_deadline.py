@@ -372,3 +372,15 @@ def test_deadline_works_behind_pgbouncer(server, mode, recent):
                 conn.execute(SLEEP)
             pool.query("select pg_sleep(0.02)")
         assert (ids(server), closes(pool)) == ([], {})
+
+
+def test_cancelled_copy_is_not_blamed_for_a_later_error(pool):
+    with pool.connection() as conn:
+        with pytest.raises(DeadlineExceeded), deadline_when() as limit:
+            with conn.cursor().copy("copy t (id) from stdin") as copy:
+                copy.write_row([1])
+                limit.expire()
+        conn.rollback()
+        with deadline(600), pytest.raises(psycopg.OperationalError, match="number of parameters"):
+            conn.execute("select " + "%s," * 70_000 + "1", [1] * 70_000)
+        conn.rollback()

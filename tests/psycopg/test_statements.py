@@ -360,3 +360,24 @@ def test_text_is_read_once_however_many_rows_follow(pool, monkeypatch):
 
     assert pool.run(work) == 1000
     assert lengths.count(len(long)) == 1
+
+
+def in_pipeline_alone(pool, sql):
+    with pool.connection() as conn, conn.pipeline():
+        conn.execute(sql)
+
+
+@pytest.mark.parametrize("run", [in_pipeline_alone, lambda pool, sql: pool.query(sql)])
+def test_drop_leaves_the_next_loan_its_prepared_statements(make_pool, run):
+    pool = make_pool(min_size=1, kwargs={"prepare_threshold": 0})
+    pool.query("select 1")
+    run(pool, "drop table t")
+    assert [in_block(pool, "select 2") for _ in range(3)] == [[(2,)]] * 3
+
+
+def test_statements_that_fail_are_not_remembered(pool):
+    for number in range(120):
+        with pytest.raises(psycopg.errors.DivisionByZero):
+            pool.query(f"select {number} / 0")
+    with pool.connection() as conn:
+        assert len(conn._prepared._counts) <= conn.prepared_max

@@ -148,6 +148,28 @@ def test_pipeline_is_checked_again_after_each_sync(site, autocommit):
             by_execute(conn)
 
 
+def empty_pipeline(conn):
+    with conn.pipeline():
+        pass
+
+
+def unused_cursor(conn):
+    conn.cursor("unused", withhold=True).close()
+
+
+def raw_query(conn):
+    conn.pgconn.exec_(b"select 1")
+
+
+@pytest.mark.parametrize("first", [empty_pipeline, unused_cursor, raw_query])
+def test_read_is_checked_again_once_anything_has_let_the_server_go(site, first):
+    with site.open(**UNWATCHED).replica(fallback=False) as conn:
+        first(conn)
+        site.switch(site.stale)
+        with pytest.raises(psycopg.OperationalError, match="another server"):
+            by_execute(conn)
+
+
 def test_autocommit_statement_is_not_prepared_on_one_server_and_run_on_another(site):
     router = site.open(**UNWATCHED, kwargs={"autocommit": True, "prepare_threshold": 0})
     with router.replica(fallback=False) as conn:

@@ -66,6 +66,28 @@ def test_token_read_that_runs_out_of_time_closes_no_connection(cluster, route, r
         router.close()
 
 
+def test_token_read_that_runs_out_of_time_after_a_check_closes_no_connection(cluster, route):
+    standby, armed = cluster.standbys[0], []
+
+    def check(conn):
+        conn.autocommit = True
+        if one(conn, "select pg_is_in_recovery()") and armed:
+            armed.pop().freeze()
+
+    with Relay((standby.host, standby.port)) as relay:
+        options = {"check_interval": 600, "max_lag": 600, "ping_after": 600, "max_size": 1, "check": check}
+        router = route([login(standby, port=relay.port)], reset=lambda conn: one(conn, "select 1"), **options)
+        reads_reach(router, standby)
+        write(router)
+        token = router.position()
+        armed.append(relay)
+        assert served_by(router, after=token, timeout=2) == cluster.primary.port
+        relay.thaw()
+        assert served_by(router, fallback=False) == standby.port
+        assert closes(router._replicas[0]) == {}
+        router.close()
+
+
 def test_read_that_two_threads_enter_raises_in_the_second(cluster, route):
     router = route(max_lag=600)
     reads_reach(router, *cluster.standbys)
