@@ -41,6 +41,7 @@ PARTS = {
     "instructions": "instructions:per_request",
     "exporters": "exporters:overhead",
     "scale": "scale:ten_times_larger",
+    "tenants": "tenants:many_pools",
     "script": "scale:script",
     "memory": "memory:over_many_loans",
     "knee": "knee:against_pgbench",

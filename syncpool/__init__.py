@@ -16,7 +16,7 @@ from .errors import (
     TooManyRequests,
 )
 from .events import CloseReason, Event, EventKind
-from .metrics import Metrics, RouterMetrics, ServerMetrics, Timing
+from .metrics import LoanInfo, Metrics, RouterMetrics, ServerMetrics, Timing
 from .pool import ConnectionPool
 
 __version__ = "0.1.0"
@@ -32,6 +32,7 @@ __all__ = [
     "EventKind",
     "FailoverPool",
     "Health",
+    "LoanInfo",
     "Metrics",
     "NoReplica",
     "PoolClosed",

@@ -74,6 +74,7 @@ class CloseReason(_Name):
 
     - ``idle``, ``lifetime``: it reached ``max_idle`` or ``max_lifetime``.
     - ``drained``, ``resized``, ``pool_closed``: it was no longer wanted.
+    - ``yielded``: it was idle, and another pool of the process needed its slot on a full server.
     - ``lost``, ``unresponsive``: it was closed from the other end, or stopped answering.
     - ``check_failed``, ``reset_failed``: it couldn't be made ready for a borrower.
     - ``closed_by_borrower``, ``cancelled``: its borrower called ``close()`` or ``cancel()``.
@@ -97,6 +98,7 @@ class CloseReason(_Name):
     INTERRUPTED = "interrupted"
     ABANDONED = "abandoned"
     CUT = "cut"
+    YIELDED = "yielded"
 
 
 @dataclass(frozen=True)

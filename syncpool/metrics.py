@@ -1,4 +1,4 @@
-"""The snapshots that ``metrics()`` returns."""
+"""The snapshots that ``metrics()`` and ``loans()`` return."""
 
 from __future__ import annotations
 
@@ -86,6 +86,26 @@ class Metrics:
     held_back: int = 0
     overloaded: bool = False
     refusals: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoanInfo:
+    """One connection that is on loan, at one moment.
+
+    :param label: The loan's label, if it has one.
+    :param file: The file of the application's code that borrowed it.
+    :param line: The line in that file, if Python knows it.
+    :param thread: The name of the thread that borrowed it.
+    :param age: How long it has been on loan, in seconds.
+    :param backend_pid: Its ``pid`` in ``pg_stat_activity``, or ``None`` if a pooler hides that.
+    """
+
+    label: str | None
+    file: str
+    line: int | None
+    thread: str
+    age: float
+    backend_pid: int | None
 
 
 @dataclass(frozen=True)

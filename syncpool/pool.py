@@ -35,7 +35,7 @@ from ._session.query import ask, run_query
 from ._sizing.advice import Advice, judge
 from ._sizing.saturation import LoadWatch
 from .events import Listener
-from .metrics import Metrics
+from .metrics import LoanInfo, Metrics
 
 if TYPE_CHECKING:
     from typing_extensions import Self, TypeVar
@@ -65,7 +65,7 @@ class ConnectionPool(Generic[Conn]):
     :param conninfo: A ``postgresql://`` URL or a ``key=value`` string. The ``PG*`` variables fill in the
         rest. It may be a function, which is called for each connect, so that passwords can rotate.
     :param min_size: How many connections each process keeps open, by default 1. If it is positive and given
-        alone, it fixes the size. Unless it is given, a pool that nobody uses stops replacing its connection.
+        alone, it fixes the size. Unless it is given, the last connection is closed after 5 unused minutes.
     :param max_size: The most connections in each process, by default 10.
     :param timeout: The limit on a whole checkout: the queue, the name lookup, the connect and validation.
     :param settings: Server settings that every borrower sees, such as ``{"statement_timeout": "5s"}``.
@@ -92,7 +92,8 @@ class ConnectionPool(Generic[Conn]):
     :param leak_threshold: Warn of a loan that has sat unused this long. ``None`` turns the warning off.
     :param leak_stacks: Record the whole stack of each checkout for that warning, which slows checkouts.
     :param reconnect_timeout: After each such stretch of failed connects, log a warning and call
-        `reconnect_failed`. The pool goes on trying.
+        `reconnect_failed`. The pool goes on trying, unless `min_size` is unset and no caller has waited for 6
+        minutes.
     :param reconnect_failed: Called with the pool at those times.
     :param num_workers: The most connects that run side by side. Unset, there is one for each waiter.
     :param pooler: ``"transaction"`` or ``"session"``: the mode of a pooler such as PgBouncer, if one is in
@@ -418,6 +419,10 @@ class ConnectionPool(Generic[Conn]):
     def metrics(self) -> Metrics:
         """Return a snapshot of the pool in this process. This does no I/O, and doesn't open the pool."""
         return self._stats.metrics()
+
+    def loans(self) -> list[LoanInfo]:
+        """Return who holds each connection that is on loan in this process, oldest first. It does no I/O."""
+        return self._stats.loans()
 
     def health(self, timeout: float = 1.0) -> Health:
         """Return whether the pool can serve, for a readiness route. It never queues behind borrowers.

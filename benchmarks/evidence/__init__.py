@@ -27,6 +27,7 @@ TABLES: dict[str, Callable[[Data], str]] = {
     "empty": costs.empty,
     "exporters": costs.exporters,
     "scale": costs.scale,
+    "tenants": costs.tenants,
     "memory": costs.memory,
     "script": costs.script,
     "knee": costs.knee,

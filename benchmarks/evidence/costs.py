@@ -73,6 +73,14 @@ def scale(data: Data) -> str:
     )
 
 
+def tenants(data: Data) -> str:
+    rows = [
+        [name, ranged(row["loan_us"], 1), str(row["threads"]), f"{row['idle_cpu_ms']:.1f}"]
+        for name, row in data.get("tenants", {}).items()
+    ]
+    return table(["Pools", "µs a loan", "Threads when empty", "Idle CPU, ms a second"], rows)
+
+
 def memory(data: Data) -> str:
     rows = [
         [f"{int(loans):,}", f"{reading['blocks']:,}", f"{reading['mib']:.1f}"]

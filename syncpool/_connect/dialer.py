@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import psycopg
 from psycopg.pq.abc import PGconn
 
 from .._config.conninfo import has_own_connect
@@ -17,16 +20,22 @@ from ..errors import ConnectionRejected
 from . import connect
 from .login import Logins
 from .naming import with_name
+from .refusals import is_out_of_slots
 from .target import Target, build_target
 
 #: Is told when the login has succeeded, and the set-up begins.
 OnLogin = Callable[[PGconn], object]
 #: Sees a session before anything is set on it, and raises if its server won't do.
 Admit = Callable[[Session], object]
+#: Is given the error of a server that is out of slots. Returns whether it has closed a connection to that.
+MakeRoom = Callable[[Target, str], bool]
+#: The server frees a slot a moment after its connection is closed.
+EXIT_TIME = 0.005
 
 
 class Dialer:
-    def __init__(self, options: Options, name: str) -> None:
+    def __init__(self, options: Options, name: str, make_room: MakeRoom = lambda *_: False) -> None:
+        self._make_room = make_room
         self._options = options
         self._name = name
         self._logins = Logins(options)
@@ -65,9 +74,23 @@ class Dialer:
         """Let every address that has refused a login be tried again at once."""
         self._logins.end_pauses()
 
+    def _log_in(self, target: Target) -> psycopg.Connection[Any]:
+        """Return a new connection. If the server is out of slots, have room made, and try again."""
+        origin, limit = target.origin, Clock.now() + target.login_timeout
+        while True:
+            try:
+                return (
+                    origin.connect() if origin is not None and origin.connect else self._logins.log_in(target)
+                )
+            except psycopg.Error as error:
+                if not (
+                    is_out_of_slots(error) and Clock.now() < limit and self._make_room(target, str(error))
+                ):
+                    raise
+            time.sleep(EXIT_TIME)
+
     def _open(self, target: Target, admit: Admit | None, on_login: OnLogin | None) -> Session:
-        origin = target.origin
-        conn = origin.connect() if origin is not None and origin.connect else self._logins.log_in(target)
+        origin, conn = target.origin, self._log_in(target)
         try:
             if on_login:
                 on_login(conn.pgconn)

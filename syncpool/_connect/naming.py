@@ -1,8 +1,10 @@
-"""Gives a pool's sessions its name, which the server shows as their `application_name`."""
+"""Names this process in messages, and with its pool in the `application_name` of each session."""
 
 from __future__ import annotations
 
+import os
 import re
+import socket
 from dataclasses import replace
 
 from psycopg.conninfo import conninfo_to_dict
@@ -14,10 +16,27 @@ _KEYWORD = "fallback_application_name"
 _MAX_LENGTH = 63
 #: The end of a long name is kept, since that tells a router's replicas apart.
 _TAIL_LENGTH = 15
+_MAX_HOST_LENGTH = 30
+#: Matches the names that `with_name` gives.
+SESSION_NAME = re.compile(r"(?P<pool>.*)@(?P<worker>[^@]*:\d+)")
+
+
+def worker_name() -> str:
+    """Return ``host:pid`` for this process."""
+    host = socket.gethostname()
+    short = host if len(host) <= _MAX_HOST_LENGTH else host.partition(".")[0]
+    return f"{_as_shown(short, _MAX_HOST_LENGTH)}:{os.getpid()}"
+
+
+def signed(message: str) -> str:
+    """Return `message` with this process named at the end of its first line."""
+    first, newline, rest = message.partition("\n")
+    mark = f" [worker {worker_name()}]"
+    return message if mark in first else first + mark + newline + rest
 
 
 def with_name(target: Target, name: str) -> Target:
-    """Return `target` with `name` for its sessions, unless the user has named them.
+    """Return `target` with ``name@host:pid`` for its sessions, unless the user has named them.
 
     The name travels in the startup packet, so it costs no statement, and a reset comes back to it. libpq
     itself prefers any `application_name`.
@@ -30,12 +49,15 @@ def with_name(target: Target, name: str) -> Target:
         or re.search(r"(?<!\S)(-c\s*|--)application[_-]name=", target.effective.get("options", ""), re.I)
     ):
         return target
-    return replace(target, kwargs=target.kwargs | {_KEYWORD: _as_shown(name)})
+    worker = f"@{worker_name()}"
+    return replace(
+        target, kwargs=target.kwargs | {_KEYWORD: _as_shown(name, _MAX_LENGTH - len(worker)) + worker}
+    )
 
 
-def _as_shown(name: str) -> str:
+def _as_shown(name: str, length: int) -> str:
     """Return `name` in a form that every server and pooler leaves as it is: short, printable ASCII."""
     text = re.sub(r"[^ -~]", lambda match: match[0].encode("unicode_escape").decode(), name)
-    if len(text) <= _MAX_LENGTH:
+    if len(text) <= length:
         return text
-    return f"{text[: _MAX_LENGTH - _TAIL_LENGTH - 3]}...{text[-_TAIL_LENGTH:]}"
+    return f"{text[: length - _TAIL_LENGTH - 3]}...{text[-_TAIL_LENGTH:]}"

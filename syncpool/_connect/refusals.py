@@ -25,6 +25,18 @@ UNKNOWN = "the server refused the login"
 #: Not a refusal: the server is restarting or full, or a proxy can't reach it.
 TEMPORARY = ""
 
+#: The server, a role, a database or a pooler has no slot left. In the same languages as below.
+_FULL = (
+    r"(?i:too many (clients|connections)|max client(s| connections) reached)|connection slots are reserved"
+    r"|no more connections allowed|client connections exceeded|zu viele Verbindungen"
+    r"|verbleibenden Verbindungen|demasiad.s (clientes|conexiones)|conexiones restantes"
+    r"|trop de (clients|connexions)|connexions restants|tropp. (client|conness)|rimanenti slot"
+    r"|(クライアント数|接続)が多すぎ|残りの接続スロット|ბევრი (კლიენტი|კავშირი)"
+    r"|접속(자 )?수를 초과|남은 연결 슬롯|слишком много (клиентов|подключений)|оставшиеся слоты"
+    r"|för många (klienter|uppkopplingar)|resterande anslutningsslottar"
+    r"|багато (клієнтів|підключень)|слоти підключень|太多的客户|连接太多|已保留的连接"
+)
+
 #: (cause, regular expression). The first that is found in the error counts.
 _TEXTS = (
     # PostgreSQL
@@ -63,26 +75,17 @@ _TEXTS = (
         if text
     ),
     # PostgreSQL
-    (TEMPORARY, r"the database system is|(?i:too many (clients|connections))|connection slots are reserved"),
+    (TEMPORARY, _FULL),
+    (TEMPORARY, r"the database system is"),
     (TEMPORARY, r"out of (shared )?memory|deadlock detected|(terminating connection|canceling \w+) due to"),
     (TEMPORARY, r"No space left on device|Too many open files"),
-    # Its translations of a restart and of a lack of room: de, es, fr, it, ja, ka, ko, ru, sv, uk and zh_CN.
-    (TEMPORARY, r"das Datenbanksystem|zu viele Verbindungen|verbleibenden Verbindungen"),
-    (TEMPORARY, r"el sistema de bases? de datos|demasiad.s (clientes|conexiones)|conexiones restantes"),
-    (TEMPORARY, r"le système de bases? de données|trop de (clients|connexions)|connexions restants"),
-    (
-        TEMPORARY,
-        r"il (sistema di database|database (si sta|è in mod))|tropp. (client|conness)|rimanenti slot",
-    ),
-    (TEMPORARY, r"データベースシステムは|(クライアント数|接続)が多すぎ|残りの接続スロット"),
-    (TEMPORARY, r"მონაცემთა ბაზის სისტემ|ბევრი (კლიენტი|კავშირი)"),
-    (TEMPORARY, r"데이터베이스 시스템[이은]|접속(자 )?수를 초과|남은 연결 슬롯"),
-    (TEMPORARY, r"система (баз данных|БД)|слишком много (клиентов|подключений)|оставшиеся слоты"),
-    (TEMPORARY, r"databassystemet|för många (klienter|uppkopplingar)|resterande anslutningsslottar"),
-    (TEMPORARY, r"система бази даних|багато (клієнтів|підключень)|слоти підключень"),
-    (TEMPORARY, r"数据库系统|太多的客户|连接太多|已保留的连接"),
+    # Its translations of a restart: de, es, fr, it, ja, ka, ko, ru, sv, uk and zh_CN.
+    (TEMPORARY, r"das Datenbanksystem|el sistema de bases? de datos|le système de bases? de données"),
+    (TEMPORARY, r"il (sistema di database|database (si sta|è in mod))|データベースシステムは"),
+    (TEMPORARY, r"მონაცემთა ბაზის სისტემ|데이터베이스 시스템[이은]|система (баз данных|БД)"),
+    (TEMPORARY, r"databassystemet|система бази даних|数据库系统"),
     # PgBouncer
-    (TEMPORARY, r"no more connections allowed|client connections exceeded|cannot connect|shutting down"),
+    (TEMPORARY, r"cannot connect|shutting down"),
     (TEMPORARY, r'server login has been failing|(query_wait|client_login)_timeout|database ".*" is disabled'),
     # Pgpool-II
     (
@@ -95,6 +98,19 @@ _TEXTS = (
 
 # In every language, libpq puts two spaces after the severity of a server's error, and in none of its own.
 _SERVER_ERROR = re.compile(rb"\S:  .")
+
+
+def is_out_of_slots(error: BaseException) -> bool:
+    """Return whether a login failed because the server, which is up, allows no more connections."""
+    return bool(re.search(_FULL, str(error)))
+
+
+def limit_holder(error: str) -> str | None:
+    """Return the role or database whose own limit such an error names, or None if it is the server's."""
+    # Each address's part begins with the host, in quotes too. The server's words come last.
+    part = next((part for part in error.split("; ") if re.search(_FULL, part)), "")
+    quoted = re.search(r'["«»]\s*(.+?)\s*["«»](?!.*["«»])', part.split(" failed: ")[-1])
+    return quoted[1] if quoted else None
 
 
 def cause_of(error: psycopg.Error) -> str:

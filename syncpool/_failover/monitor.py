@@ -98,6 +98,7 @@ class PrimaryMonitor:
         request = _Request(target)
         request.event.acquire()
         self._worker.wake(request)
+        self._worker.start()  # it may have found nothing to do just now, and ended
         # Looked at after the request is sent: either the thread's last act sees that, or this sees the close.
         if not self._pool.state.closed:
             request.event.acquire(timeout=threads.waitable(deadline - Clock.now()))
@@ -135,7 +136,7 @@ class PrimaryMonitor:
         return None
 
     def _do_what_is_due(self) -> float:
-        """Make a round, or act on late answers. Return how long to sleep."""
+        """Make a round, or act on late answers. Return how long to sleep, or `math.inf` to end."""
         topology, now = self._topology, Clock.now()
         is_in_use = self._is_in_use(now)
         trusted = self._tracker.selector.trusted
@@ -158,6 +159,10 @@ class PrimaryMonitor:
                 self._calls.start(key, call, self._worker.inbox.put)
         if not is_in_use:
             topology.close_probes()
+            # Once the findings are stale, the next connect asks for a round, which starts the thread again.
+            is_busy = self._is_alarmed or self._calls.running or self.is_fresh()
+            if not is_busy and self._pool.state.is_dormant(self._pool.options.is_min_size_given):
+                return math.inf
         wake_at = round_due() if is_in_use or self._is_alarmed else now + self._interval
         if is_in_use:
             is_urgent = is_searching or self.stalls.has_any

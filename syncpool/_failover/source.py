@@ -16,6 +16,7 @@ from psycopg.pq.abc import PGresult
 from .._connect import addresses, server
 from .._connect.addresses import Address
 from .._connect.dialer import OnLogin
+from .._connect.refusals import is_out_of_slots
 from .._connect.server import Identity
 from .._connect.target import Target
 from .._pool.records import Attempt, Entry
@@ -165,7 +166,8 @@ class PrimarySource(ServerSource):
             session = dialer.open_session(target, on_login=on_login, admit=admit)
         except psycopg.Error as error:
             if not isinstance(error, ConnectionRejected):
-                self.tracker.suspect(f"can't be reached ({one_line(error)})", attempt.generation)
+                problem = "is out of connection slots" if is_out_of_slots(error) else "can't be reached"
+                self.tracker.suspect(f"{problem} ({one_line(error)})", attempt.generation)
             raise
         # A standby can be compared only with a primary that has been found, which this connect may be the
         # first to do. If one has been promoted, the wait ends in a new generation, and this is never lent.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import re
 from typing import NamedTuple
 
+from .._connect.refusals import is_out_of_slots
 from .._runtime.backoff import MAX_DELAY, REJECTED_REFILL_DELAY, backoff
 
 
@@ -38,9 +38,7 @@ class Outage(NamedTuple):
     @property
     def is_at_limit(self) -> bool:
         """Whether the server is up, and allows the pool no more connections than it has."""
-        return bool(
-            re.search(r"too many (clients|connections)|slots are reserved", str(self.last.error), re.I)
-        )
+        return is_out_of_slots(self.last.error)
 
     def has_lasted(self, seconds: float, now: float) -> bool:
         """Return whether connects have failed for `seconds` on end, and were still failing just now."""

@@ -130,13 +130,19 @@ class Checkout(Waiter[Session]):
         """Spare maintenance a sweep when the connection object of a failed checkout is collected."""
         self.owner = weakref.ref(conn)
 
-    def origin(self) -> str:
-        """Return the label and the place of the checkout."""
-        label = "" if self.options.label is None else f"label {self.options.label!r}, "
+    @property
+    def line(self) -> int | None:
+        """The line at which the connection was borrowed."""
         code, offset = self.site
         # A list, because an interrupt is lost if it strikes while an unfinished generator is being closed.
         line, *_ = [line for start, end, line in code.co_lines() if start <= offset < end] or [None]
-        return f"{label}borrowed at {code.co_filename}:{line or '?'} in {code.co_name}"
+        return line
+
+    def origin(self) -> str:
+        """Return the label and the place of the checkout."""
+        label = "" if self.options.label is None else f"label {self.options.label!r}, "
+        code = self.site[0]
+        return f"{label}borrowed at {code.co_filename}:{self.line or '?'} in {code.co_name}"
 
     def describe(self, *, with_stack: bool = False) -> str:
         """Return who has the loan, from where, and on which backend."""

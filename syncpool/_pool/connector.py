@@ -14,6 +14,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGconn
 
 from .._config.options import Options
+from .._connect import addresses
 from .._connect.dialer import Dialer
 from .._connect.login import LoginPaused, LoginRefused
 from .._connect.target import CONNECT_TIMEOUT
@@ -25,6 +26,7 @@ from .._runtime.sockets import Socket
 from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
 from ..events import CloseReason, EventKind, logger
+from . import neighbours
 from .breaker import CircuitBreaker, ConnectFailure
 from .records import Attempt, Entry, Reserved, Waiter
 from .refusals import Refusals
@@ -40,6 +42,10 @@ REREAD_DELAY = 0.1
 MIN_SET_UP_TIME = 5.0
 #: That doubles whenever a set-up is cut, up to this factor, so that one which is only slow gets to its end.
 MAX_SET_UP_FACTOR = 8
+#: With `min_size` unset, a pool that has been unused for this long keeps no connection.
+MAX_UNUSED = 300.0
+#: After this long it stops trying for one. The default `reconnect_timeout` has been reported by then.
+MAX_UNUSED_TRYING = 360.0
 
 
 class Connector:
@@ -62,7 +68,7 @@ class Connector:
             options.queue_target,
             options.label_limits,
         )
-        self.dialer = Dialer(options, reporter.name)
+        self.dialer = Dialer(options, reporter.name, partial(neighbours.make_room, self.state))
         end_backoff = partial(_end_backoff, weakref.ref(self))
         self.source = make_source(
             PoolLink(options, reporter, self.state, self.dialer, wake_maintenance, end_backoff)
@@ -77,6 +83,10 @@ class Connector:
         self._threads: set[threading.Thread] = set()
         #: Ends the pause of the connects that are waiting out a backoff.
         self._go = threading.Event()
+        self._made_at = Clock.now()
+        #: Is called for each connect, since an empty pool has no thread. `Maintenance` sets it.
+        self.start_maintenance: Callable[[], object] = lambda: None
+        neighbours.join(self)
 
     def fill(self, floor: int = 0) -> bool:
         """Start the connects that waiters, `min_size` and `floor` call for, as far as an outage allows.
@@ -137,6 +147,13 @@ class Connector:
     def discard_all(self, reserved: Reserved[Session], reason: CloseReason) -> None:
         for holder in reserved:
             self.discard(holder, reason)
+
+    def give_up(self, entry: Entry[Session], reason: CloseReason = CloseReason.YIELDED) -> bool:
+        """Close the connection and return True, if it is still idle. It is not replaced for `min_size`."""
+        if reserved := self.state.reserve_idle(lambda idle: [entry]):
+            self.state.stop_refilling()
+            self.discard_all(reserved, reason)
+        return bool(reserved)
 
     def discard_retired(self) -> None:
         """Close the idle connections of older generations."""
@@ -225,6 +242,7 @@ class Connector:
         try:
             if (starts_at := state.begin_connect(attempt)) is None:
                 return
+            self.start_maintenance()
             go.wait(0 if state.closed else threads.waitable(starts_at - Clock.now()))
             gevent.stay_in(is_current_process)
             has_connected = not state.closed and self._connect(attempt)
@@ -258,7 +276,10 @@ class Connector:
         lifetime = self.options.max_lifetime * (1 - jitter.uniform(0, LIFETIME_JITTER))
         owner = Reserved[Session]()
         holder = Waiter[Session](owner)
-        outage = self.state.admit(attempt, Entry(session, now, now + lifetime), holder, now - started_at)
+        entry, pgconn = Entry(session, now, now + lifetime), session.pgconn
+        entry.address = addresses.reached(pgconn)
+        entry.role_and_database = pgconn.user.decode(errors="replace"), pgconn.db.decode(errors="replace")
+        outage = self.state.admit(attempt, entry, holder, now - started_at)
         self.reporter.emit(EventKind.CONNECT, now - started_at)
         self.put_back(holder, now)
         if outage:  # only now: the waiter may be a log handler, which holds a lock that this line needs
@@ -316,6 +337,9 @@ class Connector:
         if failure.was_tried or is_news:
             message = f"can't connect, and will keep trying: {one_line(error)}"
             self.reporter.error(message, error, logging.WARNING if is_news else logging.DEBUG)
+        unused = failure.ended_at - max(self._made_at, self.state.queued_at)
+        if unused >= MAX_UNUSED_TRYING and not self.options.is_min_size_given:
+            self.state.stop_refilling()
         if outage.is_long:
             try:
                 self._on_long_outage()

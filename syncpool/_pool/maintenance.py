@@ -7,6 +7,7 @@ so nothing unhealthy is lent if it hasn't run.
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from .._session import cancel
 from .._session.session import Session
 from ..events import CloseReason, EventKind
 from .checkout import Checkout, binding_deadline, loans, within_deadline
-from .connector import Connector
+from .connector import MAX_UNUSED, Connector
 from .records import Entry, Snapshot
 from .refusals import pool_closed
 from .validation import Validator, drain_idle
@@ -39,7 +40,9 @@ Observer = Callable[[Snapshot[Session], float], object]
 class Maintenance:
     def __init__(self, connector: Connector, validator: Validator, inbox: Inbox, observer: Observer) -> None:
         self.worker = Worker(connector.reporter.thread_name("maintenance"), self, Maintenance._step, inbox)
-        #: Its thread has begun, and gevent has not since replaced the kinds of lock and thread that it uses.
+        connector.start_maintenance = self.worker.start
+        self._has_run = False
+        #: Its thread runs, and gevent has not since replaced the kinds of lock and thread that it uses.
         self.is_running = False
         self._was_patched_too_late = False
         self._connector = connector
@@ -93,7 +96,7 @@ class Maintenance:
         self._state.resize(self._connector.options.sizes)
         self._evict(Clock.now())
         snapshot = self._state.snapshot()
-        if self.worker.thread or snapshot.entries or snapshot.attempts:  # a lazy pool stays lazy
+        if self._has_run or snapshot.entries or snapshot.attempts:  # a lazy pool stays lazy
             self._connector.fill()
 
     def shut_down(self, grace: float | None) -> None:
@@ -216,6 +219,9 @@ class Maintenance:
             ]
         )
         connector.discard_all(unused, CloseReason.IDLE)
+        for entry in () if connector.options.is_min_size_given else state.idle:
+            if now - entry.idle_since >= max(max_idle, MAX_UNUSED):
+                connector.give_up(entry, CloseReason.IDLE)
 
     def _cut_what_must_end(self, now: float) -> None:
         snapshot = self._state.snapshot()
@@ -231,11 +237,14 @@ class Maintenance:
         state = self._state
         if state.closed or self.was_patched_too_late():
             return None
-        self.is_running = True
+        self.is_running = self._has_run = True
         for _ in range(self.worker.inbox.qsize()):  # this sweep answers them all
             self.worker.inbox.get()
         self.sweep()
-        next_cut = min((holding.entry.cut_at for holding in state.snapshot().held), default=float("inf"))
+        if state.is_dormant(self._connector.options.is_min_size_given):
+            self.is_running = False
+            return math.inf
+        next_cut = min((holding.entry.cut_at for holding in state.snapshot().held), default=math.inf)
         return min(self._interval, max(next_cut - Clock.now(), MIN_INTERVAL))
 
 

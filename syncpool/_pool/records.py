@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, TypeVar
 
+from .._connect.addresses import Address
 from ..events import CloseReason, Refusal
 from .breaker import Outage
 
@@ -20,6 +21,10 @@ Incident = Literal["timeouts", "leaks", "connect_errors", "failovers", Refusal]
 
 class Entry(Generic[Resource]):
     """One open connection's place in the pool. It counts towards `max_size` until it is removed."""
+
+    #: Where it has logged in, and so which limits on the server it counts towards.
+    address: Address
+    role_and_database: tuple[str, ...]
 
     def __init__(self, resource: Resource, created_at: float, expires_at: float) -> None:
         self.resource = resource

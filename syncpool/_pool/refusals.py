@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._config.options import Options
+from .._connect.naming import signed
 from .._runtime.clock import Clock
 from .._runtime.deadlines import Limit
 from .._session.session import Session
@@ -34,9 +35,10 @@ class Refusals:
     def too_late(self, options: CheckoutOptions, limit: Limit) -> Exception:
         """Refuse a checkout that begins after its deadline."""
         now = Clock.now()
-        error = PoolTimeout(
+        error = _signed(
+            PoolTimeout,
             f"{self._pool}: the deadline of {limit.seconds:g} s passed {now - limit.expires_at:.3f} s "
-            "before a connection was asked for. The time went on earlier work inside syncpool.deadline()."
+            "before a connection was asked for. The time went on earlier work inside syncpool.deadline().",
         )
         return self._timeout("deadline", options.label, now, error)
 
@@ -52,8 +54,7 @@ class Refusals:
         snapshot, now = self._state.snapshot(), Clock.now()
         holders, cause = _holders(snapshot), None
         if snapshot.outage is not None and not snapshot.is_full:
-            cause, is_rejection = snapshot.outage.last.error, snapshot.outage.last.is_rejection
-            problem = "logins are refused" if is_rejection else "the server can't be reached"
+            cause, problem = snapshot.outage.last.error, _problem(snapshot.outage)
             why = (
                 f"{problem}. Connects have failed for {now - snapshot.outage.since:.1f} s: {one_line(cause)}"
             )
@@ -72,7 +73,7 @@ class Refusals:
                 f"the pool is full, with max_size={snapshot.max_size} and {snapshot.waiting} more waiting. "
                 "Return connections sooner, or raise max_size."
             )
-        error = PoolTimeout(f"{self._pool}: {_no_connection(timeout, limit)}: {why}{holders}")
+        error = _signed(PoolTimeout, f"{self._pool}: {_no_connection(timeout, limit)}: {why}{holders}")
         error.__cause__ = cause
         return error
 
@@ -80,18 +81,20 @@ class Refusals:
         """Refuse a caller whose time ran out while its label was at its limit."""
         options, most = checkout.options, self._options.label_limits[pattern]
         limit = binding_deadline(checkout.asked_at + options.timeout)
-        error = PoolTimeout(
+        error = _signed(
+            PoolTimeout,
             f"{self._pool}: {_no_connection(options.timeout, limit)}: "
             f"label {options.label!r} is at its limit, label_limits[{pattern!r}]={most}. "
-            "Try again later, or raise that limit." + _holders(self._state.snapshot(), pattern)
+            "Try again later, or raise that limit." + _holders(self._state.snapshot(), pattern),
         )
         return self._timeout("label_limits", options.label, checkout.asked_at, error)
 
     def breaker_open(self, checkout: Checkout, outage: Outage) -> Exception:
         cause, lasted = outage.last.error, Clock.now() - outage.since
-        error = PoolTimeout(
-            f"{self._pool}: the server can't be reached. Connects have failed for {lasted:.1f} s, "
-            f"so callers fail at once while the pool keeps trying: {one_line(cause)}"
+        error = _signed(
+            PoolTimeout,
+            f"{self._pool}: {_problem(outage)}. Connects have failed for {lasted:.1f} s, "
+            f"so callers fail at once while the pool keeps trying: {one_line(cause)}",
         )
         error.__cause__ = cause
         return self._timeout(None, checkout.options.label, checkout.asked_at, error)
@@ -99,24 +102,26 @@ class Refusals:
     def queue_too_long(self, checkout: Checkout) -> Exception:
         cause = self._source.explain_full()
         advice = f"since {cause}" if cause else "return connections sooner, or raise max_size."
-        error = TooManyRequests(
+        error = _signed(
+            TooManyRequests,
             f"{self._pool}: max_waiting={self._options.max_waiting} callers are waiting already. "
-            f"Try again later, {advice}" + _holders(self._state.snapshot())
+            f"Try again later, {advice}" + _holders(self._state.snapshot()),
         )
         return self.report("max_waiting", checkout.options.label, Clock.now() - checkout.asked_at, error)
 
     def overloaded(self, checkout: Checkout) -> Exception:
-        error = TooManyRequests(
+        error = _signed(
+            TooManyRequests,
             f"{self._pool} is overloaded: its queue has not cleared for {OVERLOAD_AFTER:g} s, "
             f"so callers wait at most queue_target={self._options.queue_target:g} s. "
             "Try again later, return connections sooner, or raise max_size."
-            + _holders(self._state.snapshot())
+            + _holders(self._state.snapshot()),
         )
         return self.report("queue_target", checkout.options.label, Clock.now() - checkout.asked_at, error)
 
     def rejected(self, cause: Exception) -> Exception:
         # Each caller gets an exception of its own: a shared one would collect every thread's traceback.
-        error = ConnectionRejected(f"{self._pool}: {cause}{self._empty_conninfo()}")
+        error = _signed(ConnectionRejected, f"{self._pool}: {cause}{self._empty_conninfo()}")
         error.__cause__ = cause.__cause__
         return error
 
@@ -152,6 +157,16 @@ class Refusals:
 
 def pool_closed(name: str) -> PoolClosed:
     return PoolClosed(f"pool {name!r} is closed, and can't be used again: make a new one")
+
+
+def _signed(kind: type[Exception], message: str) -> Exception:
+    return kind(signed(message))
+
+
+def _problem(outage: Outage) -> str:
+    if outage.is_at_limit:
+        return "the server is out of connection slots, so raise its limit or lower max_size"
+    return "logins are refused" if outage.last.is_rejection else "the server can't be reached"
 
 
 def _no_connection(timeout: float, limit: Limit | None) -> str:

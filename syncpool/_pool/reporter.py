@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from .._connect.naming import signed
 from ..events import Event, EventKind, Listener, logger, report
 
 _BLANK = dict(vars(Event(EventKind.ERROR, "")))
@@ -39,7 +40,7 @@ class Reporter:
                 logger.exception("pool %r: a listener failed on a %s event", self.name, kind)
 
     def log(self, level: int, message: str) -> None:
-        logger.log(level, "pool %r: %s", self.name, message)
+        logger.log(level, "pool %r: %s", self.name, signed(message))
 
     def error(self, message: str, error: BaseException, level: int = logging.WARNING) -> None:
         """Report a failure that the pool deals with by itself."""

@@ -54,6 +54,8 @@ class PoolState(Generic[Resource]):
         self.generation = 0
         #: A connection that has not answered since then is probed before it is lent.
         self.suspect_before = -math.inf
+        #: When the last caller who had to queue asked.
+        self.queued_at = -math.inf
         self._entries: set[Entry[Resource]] = set()
         #: A stack, so that spare connections sink to the bottom and age out.
         self._idle: list[Entry[Resource]] = []
@@ -61,7 +63,7 @@ class PoolState(Generic[Resource]):
         self._attempts: set[Attempt] = set()
         self._breaker = breaker
         self._most_idle = most_idle
-        #: `min_size` is set aside until the next checkout.
+        #: `min_size` is set aside until a caller has to queue.
         self._is_resting = False
         self._counters = Counters()
         self._loans_at_last_connect = -1
@@ -85,6 +87,10 @@ class PoolState(Generic[Resource]):
     @property
     def waiting(self) -> int:
         return len(self._waiters)
+
+    @property
+    def idle(self) -> list[Entry[Resource]]:
+        return self._idle.copy()
 
     @property
     def is_full(self) -> bool:
@@ -148,7 +154,7 @@ class PoolState(Generic[Resource]):
         with self._lock:
             waiter.event = event
             waiter.refusal = None
-            self._is_resting = False
+            self._is_resting, self.queued_at = False, waiter.asked_at
             if self.take(waiter) or self.closed:
                 return True
             waiters = self._waiters
@@ -352,8 +358,7 @@ class PoolState(Generic[Resource]):
         with self._lock:
             if self.closed or len(self._entries) + len(self._attempts) >= self.max_size:
                 return False
-            is_used = self._counters.loans > self._loans_at_last_connect
-            refills = (refill_unused or is_used) and not self._is_resting and self._breaker.may_refill(now)
+            refills = self._keeps_min_size(refill_unused) and self._breaker.may_refill(now)
             size = max(floor, self.min_size if refills else 0)
             wanted = min(max(self._unprovided(now), size - len(self._entries)), self._breaker.window)
             counted = [
@@ -364,6 +369,16 @@ class PoolState(Generic[Resource]):
             attempt.schedule(self.generation, max(now, self._breaker.retry_at))
             self._attempts.add(attempt)
             return True
+
+    def _keeps_min_size(self, refill_unused: bool) -> bool:
+        is_used = self._counters.loans > self._loans_at_last_connect
+        return (refill_unused or is_used) and not self._is_resting
+
+    def is_dormant(self, refill_unused: bool) -> bool:
+        """Return whether the pool is empty, and will stay so until somebody asks it for a connection."""
+        with self._lock:
+            is_busy = self._entries or self._attempts or self._waiters or self._labels.held_back
+            return not (is_busy or (self.min_size and self._keeps_min_size(refill_unused)))
 
     def _unprovided(self, now: float) -> int:
         """Return how many waiters have no entry on its way to them."""
@@ -446,6 +461,11 @@ class PoolState(Generic[Resource]):
                 if entry.generation < following and cut_at < entry.cut_at:
                     entry.cut_why, entry.cut_at = why, cut_at
 
+    def stop_refilling(self) -> None:
+        """Set `min_size` aside until a caller has to queue."""
+        with self._lock:
+            self._is_resting = True
+
     def rest(self) -> None:
         """Retire every connection, and open no other until a caller waits for one."""
         with self._lock:
@@ -462,6 +482,7 @@ class PoolState(Generic[Resource]):
         """Set `min_size` and `max_size`. They are read under the lock, so the newest win."""
         with self._lock:
             self.min_size, self.max_size = read_sizes()
+            self._is_resting = False
 
     def close(self) -> None:
         with self._lock:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 import psycopg
 
+from .._connect.naming import signed
 from .._runtime.clock import Clock
 from .._runtime.fork import PerProcess
 from .._session.session import Session
 from ..errors import PoolClosed, one_line
 from ..events import CloseReason, Refusal
-from ..metrics import Metrics, Timing
+from ..metrics import LoanInfo, Metrics, Timing
+from .checkout import loans
 from .context import CheckoutContext
 from .handle import PoolHandle
 from .local import LocalPool
@@ -29,10 +31,12 @@ class Health:
     :param status: ``"ok"``; ``"full"`` if every connection is in use; ``"down"`` if no connection answered in
         time; or ``"closed"``.
     :param reason: A sentence that explains any status but ``"ok"``.
+    :param oldest_loan: The loan that has lasted longest, if there is any.
     """
 
     status: Literal["ok", "full", "down", "closed"]
     reason: str = ""
+    oldest_loan: LoanInfo | None = field(default=None, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -64,8 +68,28 @@ class Stats:
             popped.update(totals)
         return figures
 
+    def loans(self) -> list[LoanInfo]:
+        held, now = sorted(loans(self._snapshot()), key=lambda loan: loan[1]), Clock.now()
+        return [
+            LoanInfo(
+                c.options.label,
+                c.site[0].co_filename,
+                c.line,
+                c.thread[0],
+                max(0.0, now - at),
+                c.session.backend_pid or None,
+            )
+            for c, at in held
+        ]
+
     def health(self, ping: CheckoutContext) -> Health:
         """Return the pool's health. `ping` is a checkout that makes a round trip."""
+        found = self._status(ping)
+        return replace(
+            found, reason=found.reason and signed(found.reason), oldest_loan=next(iter(self.loans()), None)
+        )
+
+    def _status(self, ping: CheckoutContext) -> Health:
         try:
             local = self._handle.local()
             if full := _if_full(local):

@@ -83,6 +83,8 @@ class ReplicaMonitor:
                 self.woke_at = self._stepped_at = now
                 self._check_now()
             self.is_awake, self._used_at = True, now
+        for worker in self._workers if self.replicas else ():
+            worker.start()  # it may have found the router asleep just now, and ended
 
     def await_lag(self, deadline: float) -> None:
         """Start the checks if they have stopped, and wait a little for a replica that can serve."""
@@ -161,7 +163,9 @@ class ReplicaMonitor:
         if self.is_awake:
             return min(pause, self._idle_after)
         check.connection.disconnect()
-        return self._idle_after
+        pools = (self.primary, *(replica.local for replica in self.replicas))
+        is_empty = all(each.state.is_dormant(each.options.is_min_size_given) for each in pools)
+        return math.inf if is_empty else self._idle_after
 
     def _sleep_if_unused(self) -> None:
         snapshots = [each.state.snapshot() for each in (self.primary, *(r.local for r in self.replicas))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._connect.naming import SESSION_NAME
 from .findings import GRANT, Finding, Inspection, Status
 from .link import Row
 from .output import counted, duration
@@ -17,6 +18,14 @@ _IDLE = """
 select pid, usename as role, application_name as application,
     extract(epoch from clock_timestamp() - state_change)::float seconds
 from pg_stat_activity where state like 'idle in transaction%' order by seconds desc
+"""
+_BY_NAME = """
+select application_name as name, count(*) sessions, count(*) - count(state) hidden,
+    count(*) filter (where state = 'active') busy,
+    count(*) filter (where state like 'idle in transaction%') in_transaction,
+    extract(epoch from clock_timestamp() - max(coalesce(xact_start, state_change)))::float seconds
+from pg_stat_activity where coalesce(backend_type, 'client backend') = 'client backend'
+group by 1 order by sessions desc, 1
 """
 # VACUUM ignores the snapshots of other VACUUMs. A standby's feedback shows as its WAL sender's snapshot.
 _HOLDERS = """
@@ -64,6 +73,30 @@ def idle_in_transaction(inspection: Inspection) -> Finding:
     if unseen:
         return Finding("unseen", summary + unseen, GRANT, data)
     return Finding("ok", summary, None, data)
+
+
+def workers(inspection: Inspection) -> Finding:
+    """Group sessions by the pool and process in their names, and point out those with none to spare."""
+    named = [(SESSION_NAME.fullmatch(row.pop("name") or ""), row) for row in inspection.link.rows(_BY_NAME)]
+    pools: list[Row] = [match.groupdict() | row for match, row in named if match]
+    taken = [pool for pool in pools if pool["busy"] + pool["in_transaction"] == pool["sessions"]]
+    lasting = [pool for pool in taken if pool["seconds"] >= min(MOMENT, inspection.max_age)]
+    full = [pool for pool in taken if pool["sessions"] >= inspection.max_size]
+    exhausted, data = [pool for pool in full if pool in lasting], {"pools": pools}
+    summary = f"Sessions name {counted(len({pool['worker'] for pool in pools}), 'worker')}."
+    if shown := exhausted or full or lasting:
+        for pool in shown[:5]:
+            summary += (
+                f' Worker {pool["worker"]} has no free session in pool "{pool["pool"]}": '
+                f"{pool['busy']} busy and "
+                f"{pool['in_transaction']} idle in a transaction, for at least {duration(pool['seconds'])}."
+            )
+        summary += f" So it is with {len(shown) - 5} more." if shown[5:] else ""
+        remedy = "In that process, pool.loans() and the log show which lines hold the connections."
+        return Finding("problem" if exhausted else "advice", summary, remedy, data)
+    if any(pool["hidden"] for pool in pools):
+        return Finding("unseen", f"{summary} What other roles' are doing could not be seen.", GRANT, data)
+    return Finding("ok", f"{summary} None is short of connections.", None, data)
 
 
 def oldest_snapshot(inspection: Inspection) -> Finding:

@@ -13,7 +13,7 @@ from rich.table import Table
 from .._connect import path, pgpool, poolers
 from .._connect.hosting import Endpoint
 from .._connect.server import WITHHELD
-from .activity import idle_in_transaction, oldest_snapshot, timeouts
+from .activity import idle_in_transaction, oldest_snapshot, timeouts, workers
 from .capacity import connections, memory
 from .findings import Finding, Inspection
 from .link import Link, Refused
@@ -118,6 +118,7 @@ CHECKS = (
     connections,
     memory,
     idle_in_transaction,
+    workers,
     oldest_snapshot,
     timeouts,
     server_role,

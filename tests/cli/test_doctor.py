@@ -1,10 +1,13 @@
+import os
+import socket
+
 import psycopg
 import pytest
 
 from syncpool.cli.replication import replay_gap
 from tests.testbed import PgBouncer, Relay
 
-from ..helpers import until
+from ..helpers import backends, in_thread, until
 
 
 @pytest.fixture
@@ -201,3 +204,23 @@ def test_a_replica_that_is_cut_off_is_never_called_well(doctor, pair):
     assert "not streaming" in doctor("replica_lag", standby.conninfo(), "--max-lag", 0.1)["summary"]
     primary.sql("select pg_create_physical_replication_slot('gone')")
     assert doctor("replica_lag", primary.conninfo(), "--max-lag", 0.1)["data"]["inactive_slots"] == ["gone"]
+
+
+def test_worker_with_no_free_session_is_pointed_out(doctor, server, app, make_pool):
+    pool, worker = make_pool(name="shop", max_size=2), f"{socket.gethostname()}:{os.getpid()}"
+    with psycopg.connect(server.conninfo(application_name="shop@other:7")), pool.connection() as stuck:
+        stuck.execute("select pg_advisory_xact_lock(1)")
+        pool.query("select 1")
+        assert doctor("workers", "--max-size", 2, "--max-age", 0.001)["status"] == "ok"
+        wait = in_thread(pool.query, "select pg_advisory_xact_lock(1)")
+        until(lambda: backends(server, "wait_event = 'advisory'"))
+        finding = doctor("workers", "--max-size", 2, "--max-age", 0.001)
+        assert finding["status"] == "problem" and "other:7" not in finding["summary"]
+        assert f'{worker} has no free session in pool "shop": 1 busy and 1 idle in' in finding["summary"]
+        assert {each["worker"]: each["sessions"] for each in finding["data"]["pools"]} == {
+            worker: 2,
+            "other:7": 1,
+        }
+        assert doctor("workers", "--max-size", 3, "--max-age", 0.001)["status"] == "advice"
+        assert doctor("workers", app)["status"] == "unseen"
+    wait()

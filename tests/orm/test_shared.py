@@ -64,7 +64,10 @@ def test_a_borrower_sees_nothing_of_the_last_and_a_kept_connection_is_dead(pool)
         conn.execute(text("set application_name = 'left'"))
         pid, kept = conn.scalar(PID), conn.connection.driver_connection
     with engine.connect() as conn:
-        assert (conn.scalar(PID), conn.scalar(text("show application_name"))) == (pid, pool.name)
+        assert (conn.scalar(PID), conn.scalar(text("show application_name")).split("@")[0]) == (
+            pid,
+            pool.name,
+        )
         assert len(conn.connection.driver_connection._notice_handlers) == 1
         with pytest.raises(psycopg.InterfaceError):
             kept.execute("select 1")

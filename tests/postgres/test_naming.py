@@ -1,5 +1,8 @@
 """The name that the server shows for a pool's sessions."""
 
+import os
+import socket
+
 import psycopg
 import pytest
 
@@ -8,7 +11,9 @@ from tests.testbed import PgBouncer, Pgpool
 
 from ..helpers import closes, one
 
-SHOWN = "select application_name from pg_stat_activity where pid = pg_backend_pid()"
+#: The default name, less the process's part.
+NAME = r"regexp_replace(application_name, '@[^@]*:\d+$', '')"
+SHOWN = f"select {NAME} from pg_stat_activity where pid = pg_backend_pid()"
 AWKWARD = 'it\'s a \\ "shop"; -c password=%s'
 
 
@@ -36,13 +41,29 @@ def test_sessions_have_the_pools_name_after_each_reset(make_pool, reset_session)
         (AWKWARD, AWKWARD),
         ("café 店", r"caf\xe9 \u5e97"),
         ("a\nb\0\x1b\x7f\ud800", r"a\nb\x00\x1b\x7f\ud800"),
-        ("x" * 63, "x" * 63),
-        ("x" * 80 + "-replica-2", "x" * 45 + "...xxxxx-replica-2"),
+        ("x" * 53, "x" * 53),
+        ("x" * 80 + "-replica-2", "x" * 35 + "...xxxxx-replica-2"),
     ],
     ids=["punctuation", "letters", "controls", "longest", "too long"],
 )
-def test_any_name_reaches_the_server_as_text(server, name, expected):
+def test_any_name_reaches_the_server_as_text(server, monkeypatch, name, expected):
+    monkeypatch.setattr(socket, "gethostname", lambda: "h" * (8 - len(str(os.getpid()))))
     assert shown(server.conninfo(), name=name) == expected
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"),
+    [
+        ("web1.example.test", "web1.example.test"),
+        ("ip-10-1-2-3.eu-west-1.compute.internal", "ip-10-1-2-3"),
+        ("shop-backend-production-7d9f8b6c5d-x2x4z", "shop-backend...d9f8b6c5d-x2x4z"),
+        ("café", r"caf\xe9"),
+    ],
+)
+def test_host_and_process_id_are_never_crowded_out(make_pool, monkeypatch, host, expected):
+    monkeypatch.setattr(socket, "gethostname", lambda: host)
+    ((name,),) = make_pool(name="店" * 40).query("show application_name")
+    assert name.endswith(f"@{expected}:{os.getpid()}") and len(name.encode()) == 63
 
 
 @pytest.mark.parametrize("keyword", ["application_name", "fallback_application_name"])
@@ -77,7 +98,7 @@ def test_class_with_its_own_connect_names_its_own_sessions(server):
 
 
 def test_routers_checks_and_replicas_are_named_too(pair):
-    names = "select distinct application_name from pg_stat_activity where backend_type = 'client backend'"
+    names = f"select distinct {NAME} from pg_stat_activity where backend_type = 'client backend'"
     with Router(pair.primary.conninfo(), [pair.standby.conninfo()], name="shop") as router:
         with router.replica(fallback=False) as conn:
             assert conn.execute(names).fetchall() == [("shop-replica-1",)]
@@ -107,7 +128,7 @@ def test_name_survives_the_reset_behind_pgpool(pair):
 
 
 def test_pgpools_redirects_are_judged_by_the_name_that_is_sent(pair):
-    with Pgpool(*pair.servers, app_name_redirect_preference_list="shop:primary") as pgpool:
+    with Pgpool(*pair.servers, app_name_redirect_preference_list="shop@.*:primary") as pgpool:
         assert shown(pgpool.conninfo()) == "shop"
         with pytest.raises(ConnectionRejected, match="can balance reads"):
             shown(pgpool.conninfo(application_name=""))
