@@ -25,7 +25,7 @@ from .._runtime.clock import Clock
 from .._runtime.sockets import Socket
 from .._session.session import Session
 from ..errors import ConnectionRejected, one_line
-from ..events import CloseReason, EventKind, logger
+from ..events import CloseReason, EventKind
 from . import neighbours
 from .breaker import CircuitBreaker, ConnectFailure
 from .records import Attempt, Entry, Reserved, Waiter
@@ -234,7 +234,7 @@ class Connector:
             try:
                 watcher.connection_closed()
             except Exception:
-                logger.exception("pool %r: a listener failed on a closed connection", self.reporter.name)
+                self.reporter.exception("a listener failed on a closed connection")
 
     def _run(self, attempt: Attempt) -> None:
         state, go, is_current_process = self.state, self._go, fork.process_mark()
@@ -344,7 +344,7 @@ class Connector:
             try:
                 self._on_long_outage()
             except Exception:
-                logger.exception("pool %r: reconnect_failed raised", self.reporter.name)
+                self.reporter.exception("reconnect_failed raised")
 
 
 def _end_backoff(ref: weakref.ref[Connector]) -> None:

@@ -37,10 +37,14 @@ class Reporter:
                 else:
                     report(listener, event)
             except Exception:
-                logger.exception("pool %r: a listener failed on a %s event", self.name, kind)
+                self.exception(f"a listener failed on a {kind} event")
 
     def log(self, level: int, message: str) -> None:
         logger.log(level, "pool %r: %s", self.name, signed(message))
+
+    def exception(self, message: str) -> None:
+        """Log the exception that is being handled."""
+        logger.exception("pool %r: %s", self.name, signed(message))
 
     def error(self, message: str, error: BaseException, level: int = logging.WARNING) -> None:
         """Report a failure that the pool deals with by itself."""
