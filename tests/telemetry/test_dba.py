@@ -7,6 +7,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool
+from syncpool._connect.naming import worker_name
 from tests.testbed import new_local_server
 
 from ..helpers import ROOT, backends, in_thread, until
@@ -106,10 +107,11 @@ def test_reset_takes_no_transaction_id(server):
 
 
 def test_activity_filter_hides_idle_resets_and_shows_a_waiting_commit(server):
+    name = f"shop@{worker_name()}"
     with shop_pool(server) as pool:
         for loan in (commit, roll_back, query, autocommit):
             loan(pool)
-            until(lambda: server.sql(SESSIONS) == [("shop", "idle", 1)] and not server.sql(ACTIVITY))
+            until(lambda: server.sql(SESSIONS) == [(name, "idle", 1)] and not server.sql(ACTIVITY))
 
         with psycopg.connect(server.conninfo(dbname="shop")) as rival:
             rival.execute("insert into t values (1)")
@@ -117,7 +119,7 @@ def test_activity_filter_hides_idle_resets_and_shows_a_waiting_commit(server):
             [row] = until(lambda: [row for row in server.sql(ACTIVITY) if row[3] == "transactionid"])
             rival.rollback()
         finish()
-    assert row[1:3] == ("shop", "active")
+    assert row[1:3] == (name, "active")
     assert row[4].startswith("COMMIT;reset all;set session authorization default;")
 
 
