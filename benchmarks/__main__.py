@@ -1,4 +1,4 @@
-"""Measure syncpool beside other pools, and print the tables of docs/evidence.rst."""
+"""Measure syncpool beside other pools, and print the tables of benchmarks/README.rst."""
 
 from __future__ import annotations
 

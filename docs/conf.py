@@ -7,9 +7,12 @@ from urllib.parse import urlsplit
 from docutils import nodes
 from sphinx import addnodes
 from sphinx.util import logging
+from sphinx.util.docutils import SphinxDirective
 from sphinx.util.nodes import make_refnode
 
 import syncpool
+from syncpool._telemetry.catalog import DISTRIBUTIONS, MEASURES
+from syncpool.cli.commands import syncpool as command_line
 
 project = "syncpool"
 release = syncpool.__version__
@@ -81,7 +84,35 @@ def tidy_signature(app, what, name, value, options, signature, returns):
     return re.sub(r"cast\(.Any., ([\w.]+)\)", r"\1", signature), returns
 
 
+class CommandHelp(SphinxDirective):
+    """Shows what a command prints for ``--help``."""
+
+    required_arguments = 1
+
+    def run(self):
+        command = command_line.commands[self.arguments[0]]
+        text = command.get_help(command.context_class(command, info_name=f"syncpool {command.name}"))
+        return [nodes.literal_block(text, text)]
+
+
+class MetricsTable(SphinxDirective):
+    """Lists every exported metric."""
+
+    def run(self):
+        kinds = {"sum": "Gauge, summed over workers.", "max": "Gauge, of the worst worker.", "counter": ""}
+        rows = [
+            (each, f"{kinds[each.kind]} {each.help}" + f" Label: ``{each.label}``." * bool(each.label))
+            for each in MEASURES.values()
+        ]
+        rows += [(each, f"Histogram, in seconds. {each.help}") for each in DISTRIBUTIONS.values()]
+        return self.parse_text_to_nodes(
+            "".join(f"``{m.prometheus}``, ``{m.opentelemetry}``\n    {text.strip()}\n" for m, text in rows)
+        )
+
+
 def setup(app):
+    app.add_directive("command-help", CommandHelp)
+    app.add_directive("metrics-table", MetricsTable)
     app.connect("autodoc-process-signature", tidy_signature)
     app.connect("doctree-read", link_files, priority=100)  # before Sphinx collects the downloads
     app.connect("missing-reference", resolve_page)

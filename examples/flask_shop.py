@@ -33,10 +33,10 @@ create table if not exists shop_orders (
 app = Flask(__name__)
 app.config.update(
     SYNCPOOL_NAME="shop",
-    SYNCPOOL_DEADLINE="2s",
+    SYNCPOOL_DEADLINE="25s",
     SYNCPOOL_QUEUE_TARGET=0.1,
     SYNCPOOL_LABEL_LIMITS={"export": 2},  # a loan's label is its endpoint
-    SYNCPOOL_SETTINGS={"statement_timeout": "30s", "idle_in_transaction_session_timeout": "10s"},
+    SYNCPOOL_SETTINGS={"statement_timeout": "30s", "idle_in_transaction_session_timeout": "30s"},
 )
 app.config.from_prefixed_env()
 db = SyncPool(app)

@@ -27,9 +27,9 @@ db = SyncPool()
 def create_app() -> Flask:
     app = Flask(__name__)
     app.config.update(
-        SYNCPOOL_DEADLINE="2s",
+        SYNCPOOL_DEADLINE="25s",
         SYNCPOOL_QUEUE_TARGET=0.1,
-        SYNCPOOL_SETTINGS={"statement_timeout": "5s", "idle_in_transaction_session_timeout": "10s"},
+        SYNCPOOL_SETTINGS={"statement_timeout": "30s", "idle_in_transaction_session_timeout": "30s"},
     )
     app.config.from_prefixed_env()
     db.init_app(app)

@@ -21,7 +21,7 @@ from .events import CloseReason, Event, EventKind
 from .metrics import Metrics, RouterMetrics, ServerMetrics, Timing
 from .pool import ConnectionPool
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Advice",

@@ -1,4 +1,4 @@
-"""Reports pools to OpenTelemetry. See docs/monitoring.rst and docs/tracing.rst."""
+"""Reports pools to OpenTelemetry. See docs/monitoring.rst."""
 
 from __future__ import annotations
 

@@ -56,14 +56,18 @@ _numbers = itertools.count(1)
 class ConnectionPool(Generic[Conn]):
     """A thread-safe pool of PostgreSQL connections.
 
-    Make it once, at import. It connects on first use, in each process, so it is safe to fork. A *loan* is the
-    time from borrowing a connection to returning it::
+    Make it once, at import. It connects on first use, in each process, so it is safe to fork::
 
         pool = ConnectionPool("postgresql://app@localhost/shop", max_size=10)
         with pool.connection() as conn:
             conn.execute("update accounts set balance = 0")
 
-    Times are in seconds. Most programs need only the first five options.
+    Most programs need only the first five options. Times are in seconds, up to 10**9, and counts go up to
+    100,000. There may be 500 settings and 100 patterns. A name or a label may have 200 characters, a pattern
+    600, and a conninfo or a setting's value 100,000.
+
+    Unless you set them, ``connect_timeout`` is 5, and TCP keepalives find a dead link in about 20 s (30 s on
+    Windows). ``tcp_user_timeout`` is left unset, because it also kills a ``COPY`` that waits behind a lock.
 
     :param conninfo: A ``postgresql://`` URL or a ``key=value`` string. The ``PG*`` variables fill in the
         rest. It may be a function, which is called for each connect, so that passwords can rotate.
@@ -78,11 +82,13 @@ class ConnectionPool(Generic[Conn]):
     :param open: ``True`` connects now, and raises if that fails. ``False`` keeps the pool closed until
         `open`. Unset, the pool connects on first use.
     :param configure: Called with each new connection, and committed. The settings, role, adapters and
-        handlers that it leaves are what every borrower starts from.
+        handlers that it leaves are what every borrower starts from. Each of its statements gets 30 s. It may
+        not keep the connection, leave a lock or the like, or set a custom setting under a computed name.
     :param check: Called with the connection before each loan. If it raises, another connection is tried.
     :param reset: Called with the connection after each loan. If it raises, the connection is closed.
     :param reset_session: Whether to clear settings, locks, temporary tables and the like after each loan.
-        ``"discard"`` uses ``DISCARD ALL``, which also drops prepared statements.
+        ``"discard"`` uses ``DISCARD ALL``, which also drops prepared statements. ``False`` lets one
+        borrower's state reach the next.
     :param close_returns: Make ``conn.close()`` return the connection to the pool, and not close it.
     :param max_waiting: With this many callers in the queue, the next gets `TooManyRequests`. 0 is no limit.
     :param queue_target: Once the queue has not been empty for 1 s, a caller waits at most this long, and then
@@ -308,6 +314,7 @@ class ConnectionPool(Generic[Conn]):
         :param query: The statement, as for psycopg's ``execute()``. It can't be ``BEGIN`` or ``COPY``.
         :param params: The values for its placeholders.
         :raises CommitOutcomeUnknown: If the connection was lost while the statement ran.
+        :raises DataError: If it was committed, but psycopg can't convert its rows.
         """
         context = checkout_context(self, calling_frame(), timeout, settings, label)
         with context as conn:

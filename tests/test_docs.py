@@ -9,7 +9,7 @@ from docutils.core import publish_doctree
 
 from .helpers import ROOT, run_python
 
-PAGES = [ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst"))]
+PAGES = [ROOT / "README.rst", ROOT / "benchmarks/README.rst", *sorted(ROOT.glob("docs/*.rst"))]
 TENANCY = ROOT / "docs/multi-tenancy.rst"
 SHOP = """
 drop table if exists accounts;

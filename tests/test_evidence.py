@@ -18,8 +18,8 @@ def chart_labels(name):
 
 
 def test_tables_agree_with_the_data():
-    page = evidence.PAGE.read_text(encoding="utf-8")
-    assert page == evidence.filled(page, evidence.recorded()), "run `make evidence`"
+    pages = [page.read_text(encoding="utf-8") for page in evidence.PAGES]
+    assert pages == evidence.filled(pages, evidence.recorded()), "run `make evidence`"
 
 
 def test_charts_agree_with_the_data():
@@ -50,7 +50,7 @@ def test_latency_is_compared_with_the_bare_peers_in_the_same_round():
 
 def test_page_with_no_place_for_a_table_is_refused():
     with pytest.raises(ValueError, match="table headline"):
-        evidence.filled("Evidence\n========\n", evidence.recorded())
+        evidence.filled(["Evidence\n========\n"], evidence.recorded())
 
 
 def test_recording_some_rows_keeps_the_others(tmp_path, monkeypatch):

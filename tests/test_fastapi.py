@@ -1,4 +1,4 @@
-"""The recipe in docs/fastapi.rst, run as it is written, under the real FastAPI."""
+"""The recipe in docs/servers.rst, run as it is written, under the real FastAPI."""
 
 import json
 import re
@@ -27,9 +27,9 @@ async def burst():
 
 @pytest.fixture
 def recipe():
-    manual = (ROOT / "docs/fastapi.rst").read_text()
+    manual = (ROOT / "docs/servers.rst").read_text()
     [block] = re.findall(r"^    # main\.py\n(?:(?:    .*)?\n)+", manual, re.MULTILINE)
-    return textwrap.dedent(block).replace("DEADLINE = 2", "DEADLINE = 50")  # for a busy machine
+    return textwrap.dedent(block).replace("DEADLINE = 25", "DEADLINE = 50")  # for a busy machine
 
 
 @pytest.fixture

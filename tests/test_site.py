@@ -46,9 +46,9 @@ def test_the_site_documents_the_whole_public_surface(tmp_path):
 
     def is_documented(line):
         if line.startswith("$"):
-            return line.split()[-1] in text_of(pages["cli.html"])
+            return line.split()[-1] in text_of(pages["reference-cli.html"])
         if line.startswith("metric"):
-            return line.split()[-1] in text_of(pages["monitoring.html"])
+            return line.split()[-1] in text_of(pages["reference-integrations.html"])
         name, argument = re.match(r"([\w.]+)(?:\((?:\d+: )?(\w+))?", line).groups(default="")
         return name in signatures and argument in re.findall(r"\w*", text_of(signatures[name]))
 

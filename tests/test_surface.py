@@ -3,11 +3,12 @@
 import enum
 import importlib
 import inspect
-import re
 
 import syncpool
+from syncpool._telemetry.catalog import DISTRIBUTIONS, MEASURES
 from syncpool.cli.commands import syncpool as command_line
 from syncpool.django import middleware, routing
+from syncpool.opentelemetry import _ATTRIBUTES, _FORMER_NAMES, _POOL
 
 from .helpers import ROOT
 
@@ -53,9 +54,10 @@ def surface():
         yield from (
             f"$ syncpool {name} {flag}" for option in command.params for flag in option.opts if "-" in flag
         )
-    # The exporters' own tests hold them to the names on this page.
-    page = (ROOT / "docs" / "monitoring.rst").read_text()
-    yield from (f"metric {name}" for name in re.findall(r"``((?:syncpool[_.]|db\.client\.)[a-z_.]+)``", page))
+    for each in [*MEASURES.values(), *DISTRIBUTIONS.values()]:
+        names = [each.prometheus, each.opentelemetry, *_FORMER_NAMES.get(each.opentelemetry, ())]
+        yield from (f"metric {name}" for name in names)
+    yield from (f"metric {name}" for name in [*_ATTRIBUTES.values(), _POOL])
 
 
 def test_public_surface_is_as_pinned():

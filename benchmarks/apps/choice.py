@@ -18,6 +18,6 @@ RESET_SESSION = not SOURCE.endswith("reset off")
 #: The settings of docs/production.rst are on, and each request sets its tenant.
 PRODUCTION = WORK.endswith("production")
 TENANT = "acme"
-LIMITS = {"statement_timeout": "30s", "idle_in_transaction_session_timeout": "10s"}
+LIMITS = {"statement_timeout": "30s", "idle_in_transaction_session_timeout": "30s"}
 #: The same limits as startup options, which cost the peer nothing for each request.
 BY_HAND = " ".join(f"-c {name}={value}" for name, value in LIMITS.items())

@@ -37,7 +37,7 @@ pool |= {"reset_session": RESET_SESSION} if OURS else {"reset": reset if SAFE el
 options: dict[str, object] = {**conninfo_to_dict(URL), "pool": pool}
 middleware = [f"{__name__}.tenant_middleware"] if PRODUCTION else []
 if PRODUCTION and OURS:
-    pool.update(max_size=10, deadline="2s", queue_target=0.1, label_limits={"* /reports/*": 2})
+    pool.update(max_size=10, deadline="25s", queue_target=0.1, label_limits={"* /reports/*": 2})
     pool.update(settings=LIMITS, command_settings=dict.fromkeys(LIMITS, 0))
     middleware[:0] = [f"syncpool.django.middleware.{name}Middleware" for name in ("Streaming", "Overload")]
 elif PRODUCTION:

@@ -1,1 +1,1 @@
-"""Faults, run on syncpool and on its peers. docs/evidence.rst has the method."""
+"""Faults, run on syncpool and on its peers. benchmarks/README.rst has the method."""

@@ -1,6 +1,6 @@
-"""Turns recorded results into the tables and charts of docs/evidence.rst.
+"""Turns recorded results into the tables and charts of docs/evidence.rst and benchmarks/README.rst.
 
-On the page, a table stands between the comments ``.. table NAME`` and ``.. end``.
+On a page, a table stands between the comments ``.. table NAME`` and ``.. end``.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from . import costs, faults, speed
 from .text import Data, grid
 
 PAGE = Path(__file__).parents[2] / "docs/evidence.rst"
+PAGES = [PAGE, Path(__file__).parents[1] / "README.rst"]
+_PLACE = re.compile(r"^\.\. table (\S+)\n.*?^\.\. end$", re.MULTILINE | re.DOTALL)
 #: Each returns an empty string if the data has none of its parts.
 TABLES: dict[str, Callable[[Data], str]] = {
     "headline": speed.headline,
@@ -32,6 +34,7 @@ TABLES: dict[str, Callable[[Data], str]] = {
     "knee": costs.knee,
     "link": costs.link,
     "drills": faults.drills,
+    "drills-held": faults.totals,
     "patroni": faults.patroni,
 }
 
@@ -55,13 +58,12 @@ def _machines(parts: dict[str, results.Result]) -> str:
     return grid(["Measured with", "Version"], rows, [14, 96])
 
 
-def filled(page: str, parts: dict[str, results.Result]) -> str:
-    """Return the page with each table written anew."""
+def filled(pages: list[str], parts: dict[str, results.Result]) -> list[str]:
+    """Return the pages with each table written anew."""
     data = {part: result.figures for part, result in parts.items()}
     tables = {name: make(data) for name, make in TABLES.items()} | {"machine": _machines(parts)}
-    for name, text in tables.items():
-        place = re.search(rf"^\.\. table {name}\n(.*?)^\.\. end$", page, re.MULTILINE | re.DOTALL)
-        if not place:
-            raise ValueError(f"the page has no '.. table {name}' with an '.. end' after it")
-        page = f"{page[: place.start(1)]}\n{text}\n\n{page[place.end(1) :]}"
-    return page
+    names = [place[1] for page in pages for place in _PLACE.finditer(page)]
+    for name in tables:
+        if names.count(name) != 1:
+            raise ValueError(f"the pages need one '.. table {name}' with an '.. end' after it")
+    return [_PLACE.sub(lambda at: f".. table {at[1]}\n\n{tables[at[1]]}\n\n.. end", page) for page in pages]

@@ -23,6 +23,13 @@ def drills(data: Data) -> str:
     return grid(list(held), rows, [20] * len(held))
 
 
+def totals(data: Data) -> str:
+    if "drills" not in data:
+        return ""
+    rows = [[name, f"{count} of {len(data['drills'])}"] for name, count in rows_held(data).items()]
+    return table(["Pool", "Drills held"], rows)
+
+
 def patroni(data: Data) -> str:
     rows, columns = [], []
     for fault, routes in data.get("patroni", {}).items():

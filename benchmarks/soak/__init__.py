@@ -1,1 +1,1 @@
-"""A ledger in several gunicorn workers, under seeded random faults. See docs/evidence.rst."""
+"""A ledger in several gunicorn workers, under seeded random faults. See benchmarks/README.rst."""

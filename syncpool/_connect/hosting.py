@@ -1,7 +1,7 @@
 """What is known of hosted services, from their own documentation and source. Data only.
 
 `poolers.py` matches a connection against the endpoints, and `refusals.py` takes in the texts of failed
-logins. docs/hosts.rst describes each service for its users.
+logins. docs/pgbouncer.rst describes each service for its users.
 """
 
 from __future__ import annotations

@@ -22,6 +22,8 @@ class FailoverPool(ConnectionPool[Conn]):
         pool = FailoverPool("postgresql://app@db1,db2,db3/shop", max_size=10)
         pool.run(transfer)  # tried again if a failover interrupts it before the commit
 
+    Where a provider withholds the WAL functions, it can't tell which primary is newer, and follows the name.
+
     :param conninfo: The primary's DNS name, or a list of every member of the cluster, or a function that
         returns the present conninfo.
     :param check_interval: How often, in seconds, to check names and roles while the pool is in use.

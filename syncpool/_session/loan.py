@@ -162,6 +162,11 @@ class Loan:
 
     def _follow(self, sql: bytes, effects: Effects, changes: list[Change]) -> None:
         session = self.session
+        if self.is_sandbox and effects.ends:
+            raise psycopg.ProgrammingError(
+                "inside rolled_back(), this SQL would end the test's own transaction, so it was not sent. "
+                "Call the connection's commit() or rollback()."
+            )
         if session.is_shared:
             guards.refuse_if_lasting(effects, changes)
             if effects.goes_on_after_end and self.local:

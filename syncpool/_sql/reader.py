@@ -62,6 +62,8 @@ _FROM_TABLE = re.compile(rf'\bfrom\s+[{NAME}".]+(?![{NAME}".]|\s*\()', re.A).sea
 _RUNS_ALONE = re.compile(
     r"vacuum|cluster|reindex|\w+\s+(?:database|system|tablespace|(?:unique\s+)?index\s+concurrently)\b"
 ).match
+#: These commit as they go, so one that fails may leave an invalid index or a partition half detached.
+_IN_STEPS = re.compile(r"(?:create|drop|reindex|alter)\b.*?\bconcurrently\b", re.S).match
 #: Statements that name a function, or store a call of it, and don't run it.
 _ONLY_DEFINES = re.compile(
     r"grant|revoke|comment|drop|(?:create|alter)\s+(?:or\s+replace\s+)?"
@@ -221,7 +223,7 @@ def _read_statement(effects: Effects, masked: str, sql: str) -> None:
     effects.writes = effects.writes or _may_write(first, masked)
     effects.notifies |= first == "notify" or "pg_notify" in masked
     effects.runs_alone |= bool(_RUNS_ALONE(masked))
-    effects.is_procedure |= first == "call"
+    effects.is_procedure |= first == "call" or bool(_IN_STEPS(masked))
     if first in ("call", "do", "execute"):
         effects.is_opaque = True
     elif first == "select" and effects.writes:

@@ -98,7 +98,7 @@ def oldest_snapshot(inspection: Inspection) -> Finding:
 
 
 def timeouts(inspection: Inspection) -> Finding:
-    wanted = {"statement_timeout": "5s", "idle_in_transaction_session_timeout": "10s"}
+    wanted = {"statement_timeout": "30s", "idle_in_transaction_session_timeout": "30s"}
     names = [*wanted, "lock_timeout", "transaction_timeout"]
     (data,) = inspection.link.rows("select " + ", ".join(f"current_setting('{n}', true) {n}" for n in names))
     shown = [f"{name} is {'unset' if value == '0' else value}" for name, value in data.items() if value]

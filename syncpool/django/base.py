@@ -22,7 +22,7 @@ from django.db.backends.postgresql import base
 from django.db.backends.utils import CursorWrapper
 
 from .. import ConnectionPool, PoolClosed, Router
-from .._routing.router import token_for
+from .._routing.router import await_write, token_for
 from .._runtime.fork import ProcessMark, process_mark
 from .._runtime.scope import Scope, SettingsBlock, Write, checked_settings
 from .._session import holdings as state
@@ -410,6 +410,11 @@ class DatabaseWrapper(DjangoWrapper):
     def _cursor(self, name: str | None = None) -> CursorWrapper:
         blocks.check_none_dropped(self._family)
         self._catch_up()
+        if self._replica_of and self._is_behind():  # it is busy, so it has to keep its server
+            write, router = self._primary()._last_write(), cast("Router[Any]", self.router)
+            with self.wrap_database_errors:
+                await_write(router, self.connection, write)
+            self._borrowed_after = write
         cursor: CursorWrapper = super()._cursor(name)  # type: ignore[misc]
         self._cursors.add(cursor)
         return cursor

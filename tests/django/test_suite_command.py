@@ -45,5 +45,5 @@ def test_a_run_of_nothing_is_no_pass(output):
 
 
 def test_the_manual_lists_each_excused_test():
-    manual = (ROOT / "docs/django.rst").read_text()
+    manual = (ROOT / "docs/development.rst").read_text()
     assert [label for label in EXCUSED if f"``{label.rpartition('.')[2]}``" not in manual] == []

@@ -143,6 +143,17 @@ def test_orm_loans_count_against_the_requests_label(make):
     assert [request().status_code for request in requests] == [200] * 3
 
 
+@pytest.mark.parametrize("sql", ["commit", "select 1; END", "rollback"])
+def test_rolled_back_refuses_sql_that_would_end_its_transaction(make, server, sql):
+    app, db = make()
+    with db.rolled_back(app), app.app_context():
+        db.connection.execute("insert into t values (1)")
+        with pytest.raises(psycopg.ProgrammingError, match="rolled_back"):
+            db.connection.execute(sql)
+        assert one(db.connection, "select count(*) from t") == 1
+    assert ids(server) == []
+
+
 def test_rolled_back_undoes_the_orm_and_the_pool(make, server):
     app, db = make()
     orm = with_orm(app, db)

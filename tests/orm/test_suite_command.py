@@ -45,5 +45,5 @@ def test_a_run_of_nothing_is_no_pass():
 
 
 def test_the_manual_gives_each_reason():
-    manual = (ROOT / "docs/sqlalchemy.rst").read_text()
+    manual = (ROOT / "docs/development.rst").read_text()
     assert [reason for reason in DIFFERENCES if reason not in manual] == []

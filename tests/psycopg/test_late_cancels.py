@@ -152,6 +152,16 @@ def test_procedure_that_has_committed_ahead_of_a_refused_statement_invites_no_re
     assert 2 not in ids(server)
 
 
+@pytest.mark.parametrize("sql", ["create index concurrently on t (id)", "reindex (concurrently) table t"])
+def test_cancelled_concurrent_index_is_not_reported_as_rolled_back(pool, server, sql):
+    with psycopg.connect(server.conninfo()) as writer:
+        writer.execute("insert into t values (1)")
+        with pytest.raises(CommitOutcomeUnknown), deadline_when(lambda: waiting_for(server, "virtualxid")):
+            pool.query(sql)
+    invalid = "select from pg_index where indrelid = 't'::regclass and not indisvalid"
+    assert server.sql(invalid)
+
+
 def test_autocommit_stream_commits_without_waiting_for_its_reader(pool, server):
     with pool.connection() as conn:
         conn.autocommit = True

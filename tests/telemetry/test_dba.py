@@ -1,4 +1,4 @@
-"""What docs/dba.rst says of the server's statistics, and the queries that it gives."""
+"""What docs/monitoring.rst says of the server's statistics, and the queries that it gives."""
 
 import re
 from contextlib import suppress
@@ -11,7 +11,7 @@ from tests.testbed import new_local_server
 
 from ..helpers import ROOT, backends, in_thread, until
 
-PAGE = (ROOT / "docs/dba.rst").read_text()
+PAGE = (ROOT / "docs/monitoring.rst").read_text()
 SESSIONS, RESETS, ACTIVITY, STATEMENTS = re.findall(r"code:: sql\n\n((?:    .*\n)+)", PAGE)
 COUNTS = {loan: (int(a), int(b)) for loan, a, b in re.findall(r"^(\S.*?)  +(\d) +(\d)$", PAGE, re.M)}
 WORK = "select count(*) from t"

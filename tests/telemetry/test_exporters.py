@@ -19,7 +19,7 @@ from syncpool.prometheus.publisher import Publisher
 from tests.testbed.programs import program
 from tests.testbed.server import free_port
 
-from ..helpers import ROOT, in_thread, pid_of, run_python, terminate, until
+from ..helpers import in_thread, pid_of, run_python, terminate, until
 from .helpers import parse
 
 NAMES = {each.opentelemetry: each.prometheus for each in [*MEASURES.values(), *DISTRIBUTIONS.values()]}
@@ -316,11 +316,6 @@ def test_a_missing_client_names_the_extra(extra, client):
             print(error)
     """
     assert f"pip install 'syncpool[{extra}]'" in run_python(source)
-
-
-def test_every_name_is_documented():
-    page = (ROOT / "docs/monitoring.rst").read_text()
-    assert [name for name in [*NAMES, *NAMES.values()] if f"``{name}``" not in page] == []
 
 
 def test_a_django_pool_is_exported_under_its_alias(server):

@@ -35,7 +35,7 @@ SUITES = (
     "queries",
     "timezones",
 )
-#: Tests of the stock pool's internals. docs/django.rst lists them too.
+#: Tests of the stock pool's internals. docs/development.rst lists them too.
 EXCUSED = {
     "backends.postgresql.tests.Tests.test_connect_pool": "expects psycopg_pool's PoolTimeout class",
     "backends.postgresql.tests.Tests.test_pooling_health_checks": "reads psycopg_pool's private _check",

@@ -33,7 +33,7 @@ SUITES = (
     *(f"orm/test_{name}.py" for name in ("session", "transaction", "bind", "scoping")),
     "dialect/postgresql/test_dialect.py",
 )
-#: The tests that pass only on psycopg's dialect, by what they do. docs/sqlalchemy.rst says that too.
+#: The tests that pass only on psycopg's dialect, by what they do. docs/development.rst says so too.
 DIFFERENCES = {
     "use a psycopg connection after its return": [
         f"dialect.postgresql.test_dialect.MiscBackendTest.test_{flag}_flag_{place}"

@@ -174,6 +174,22 @@ def test_the_replica_alias_shows_a_copy_and_keeps_an_open_cursor(paused, debug):
     run(paused, in_a_request(program), {"max_size": 2})
 
 
+def test_a_busy_replica_alias_waits_for_a_later_write_or_raises(paused):
+    program = f"""
+        import psycopg, pytest, django.db
+        with connections["replica"].cursor() as held:
+            assert look("replica") == STALE
+            write()
+            with pytest.raises(django.db.OperationalError, match="lacks a write"):
+                look("replica")
+            with psycopg.connect({paused.standby.conninfo()!r}) as standby:
+                standby.execute("select pg_wal_replay_resume()")
+                until(lambda: standby.execute("select count(*) from t").fetchone() == (1,))
+            assert look("replica") == [True, 1]
+    """
+    run(paused, in_a_request(program), {"leak_threshold": None})
+
+
 def test_the_replica_alias_never_migrates(paused):
     program = """
         from django.core.management import call_command

@@ -18,10 +18,10 @@ DATABASES = {
             **_address,
             "pool": {
                 "max_size": 4,
-                "deadline": os.environ.get("SHOP_DEADLINE", "2s"),
+                "deadline": os.environ.get("SHOP_DEADLINE", "25s"),
                 "queue_target": os.environ.get("SHOP_QUEUE_TARGET", "100ms"),
                 "label_limits": {"* /reports/*": 2},  # matched against each request's method and path
-                "settings": {"statement_timeout": "30s", "idle_in_transaction_session_timeout": "10s"},
+                "settings": {"statement_timeout": "30s", "idle_in_transaction_session_timeout": "30s"},
                 "command_settings": {"statement_timeout": 0, "idle_in_transaction_session_timeout": 0},
             },
         },

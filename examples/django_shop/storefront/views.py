@@ -19,7 +19,7 @@ def products(request: HttpRequest) -> JsonResponse:
 
 
 @require_GET
-@syncpool.deadline(30)  # in place of the 2 s that other requests have
+@syncpool.deadline(28)  # in place of the 25 s that other requests have
 def sales(request: HttpRequest) -> JsonResponse:
     return JsonResponse(dict(Order.objects.values_list("product__name").annotate(Sum("quantity"))))
 
