@@ -32,11 +32,16 @@ POLL = 0.02
 
 
 def own_timeouts(*, local: bool) -> bytes:
-    """Return the SQL that lifts the server's limits on a session, and has it notice a dead client in 20 s."""
+    """Return the SQL that lifts the server's limits on a session, and has it notice a dead client in 20 s.
+
+    It also marks the default name, so that `syncpool doctor` doesn't count the session as one of the pool's.
+    """
     return b"""select pg_catalog.set_config(name, value, %s) from pg_catalog.pg_settings join (values
 ('statement_timeout', '0'), ('idle_session_timeout', '0'), ('idle_in_transaction_session_timeout', '0'),
 ('transaction_timeout', '0'), ('tcp_keepalives_idle', '10'), ('tcp_keepalives_interval', '2'),
-('tcp_keepalives_count', '5')) as ours (name, value) using (name)""" % (b"true" if local else b"false")
+('tcp_keepalives_count', '5'), ('application_name', pg_catalog.current_setting('application_name')
+|| case when pg_catalog.current_setting('application_name') ~ '@.*:[0-9]+$' then ' job' else '' end))
+as ours (name, value) using (name)""" % (b"true" if local else b"false")
 
 
 class Link:

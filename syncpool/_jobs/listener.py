@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
@@ -25,6 +24,7 @@ from .._config.options import Options, Route
 from .._pool.checkout import within_deadline
 from .._pool.handle import PoolHandle
 from .._runtime.clock import Clock
+from .._runtime.locks import is_held, new_lock
 from .._session import protocol
 from .._session.session import Session
 from ..errors import one_line
@@ -63,7 +63,7 @@ class Listener:
         self._on_reconnect = on_reconnect and checked.plain_function("on_reconnect", on_reconnect)
         self._link = Link(handle.local(), partial(_listen, channels, max(handle.options.timeout, SILENCE)))
         self._channels = channels
-        self._reading = threading.Lock()
+        self._reading = new_lock()
         #: Notifications may have been missed since `on_reconnect` last returned.
         self._has_gap = self._is_closed = False
         try:
@@ -114,14 +114,10 @@ class Listener:
         """Return a notification, or None after a short while. Connect again if need be."""
         if not self._link.pool.is_current_process():  # a forked child listens for itself
             set_up = partial(_listen, self._channels, max(self._handle.options.timeout, SILENCE))
-            self._link, self._reading, self._has_gap = (
-                Link(self._handle.local(), set_up),
-                threading.Lock(),
-                True,
-            )
-        if not self._reading.acquire(timeout=max(0.0, min(LOOK_AFTER, ends_at - Clock.now()))):
-            return None  # another thread is reading
+            self._link, self._reading, self._has_gap = Link(self._handle.local(), set_up), new_lock(), True
         try:
+            if not self._reading.acquire(timeout=max(0.0, min(LOOK_AFTER, ends_at - Clock.now()))):
+                return None  # another thread is reading
             link, until = self._link, min(ends_at, Clock.now() + LOOK_AFTER)
             if not self._is_closed:
                 self._owner.local()  # which raises if the pool is closed
@@ -132,7 +128,8 @@ class Listener:
                 return self._read(link, until, may_read)
             self._has_gap = False
         finally:
-            self._reading.release()
+            if is_held(self._reading):
+                self._reading.release()
         if self._on_reconnect:
             self._on_reconnect()
         return None

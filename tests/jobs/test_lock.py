@@ -420,6 +420,13 @@ def test_a_dead_link_is_noticed_by_the_heartbeat(make_pool, relay, monkeypatch):
         relay.thaw()
 
 
+def test_locks_session_is_named_apart_from_the_pools(pool, server):
+    with pool.lock("nightly"), pool.connection() as conn:
+        [name] = conn.execute("show application_name").fetchone()
+        holders = "select distinct application_name from pg_stat_activity join pg_locks using (pid)"
+        assert server.sql(f"{holders} where locktype = 'advisory'") == [(f"{name} job",)]
+
+
 def test_replacing_the_pools_connections_loses_no_lock(pool, server):
     with pool.lock("job") as held:
         pool.drain()
