@@ -18,10 +18,10 @@ from .errors import (
     TooManyRequests,
 )
 from .events import CloseReason, Event, EventKind
-from .metrics import Metrics, RouterMetrics, ServerMetrics, Timing
+from .metrics import LoanInfo, Metrics, RouterMetrics, ServerMetrics, Timing
 from .pool import ConnectionPool
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Advice",
@@ -34,6 +34,7 @@ __all__ = [
     "EventKind",
     "FailoverPool",
     "Health",
+    "LoanInfo",
     "LockLost",
     "LockUnavailable",
     "Metrics",

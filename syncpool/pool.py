@@ -35,7 +35,7 @@ from ._session.query import ask, run_query
 from ._sizing.advice import Advice, judge
 from ._sizing.saturation import LoadWatch
 from .events import Listener
-from .metrics import Metrics
+from .metrics import LoanInfo, Metrics
 
 if TYPE_CHECKING:
     from typing_extensions import Self, TypeVar
@@ -56,19 +56,23 @@ _numbers = itertools.count(1)
 class ConnectionPool(Generic[Conn]):
     """A thread-safe pool of PostgreSQL connections.
 
-    Make it once, at import. It connects on first use, in each process, so it is safe to fork. A *loan* is the
-    time from borrowing a connection to returning it::
+    Make it once, at import. It connects on first use, in each process, so it is safe to fork::
 
         pool = ConnectionPool("postgresql://app@localhost/shop", max_size=10)
         with pool.connection() as conn:
             conn.execute("update accounts set balance = 0")
 
-    Times are in seconds. Most programs need only the first five options.
+    Most programs need only the first five options. Times are in seconds, up to 10**9, and counts go up to
+    100,000. There may be 500 settings and 100 patterns. A name or a label may have 200 characters, a pattern
+    600, and a conninfo or a setting's value 100,000.
+
+    Unless you set them, ``connect_timeout`` is 5, and TCP keepalives find a dead link in about 20 s (30 s on
+    Windows). ``tcp_user_timeout`` is left unset, because it also kills a ``COPY`` that waits behind a lock.
 
     :param conninfo: A ``postgresql://`` URL or a ``key=value`` string. The ``PG*`` variables fill in the
         rest. It may be a function, which is called for each connect, so that passwords can rotate.
     :param min_size: How many connections each process keeps open, by default 1. If it is positive and given
-        alone, it fixes the size. Unless it is given, a pool that nobody uses stops replacing its connection.
+        alone, it fixes the size. Unless it is given, the last connection is closed after 5 unused minutes.
     :param max_size: The most connections in each process, by default 10.
     :param timeout: The limit on a whole checkout: the queue, the name lookup, the connect and validation.
     :param settings: Server settings that every borrower sees, such as ``{"statement_timeout": "5s"}``.
@@ -78,11 +82,13 @@ class ConnectionPool(Generic[Conn]):
     :param open: ``True`` connects now, and raises if that fails. ``False`` keeps the pool closed until
         `open`. Unset, the pool connects on first use.
     :param configure: Called with each new connection, and committed. The settings, role, adapters and
-        handlers that it leaves are what every borrower starts from.
+        handlers that it leaves are what every borrower starts from. Each of its statements gets 30 s. It may
+        not keep the connection, leave a lock or the like, or set a custom setting under a computed name.
     :param check: Called with the connection before each loan. If it raises, another connection is tried.
     :param reset: Called with the connection after each loan. If it raises, the connection is closed.
     :param reset_session: Whether to clear settings, locks, temporary tables and the like after each loan.
-        ``"discard"`` uses ``DISCARD ALL``, which also drops prepared statements.
+        ``"discard"`` uses ``DISCARD ALL``, which also drops prepared statements. ``False`` lets one
+        borrower's state reach the next.
     :param close_returns: Make ``conn.close()`` return the connection to the pool, and not close it.
     :param max_waiting: With this many callers in the queue, the next gets `TooManyRequests`. 0 is no limit.
     :param queue_target: Once the queue has not been empty for 1 s, a caller waits at most this long, and then
@@ -95,7 +101,8 @@ class ConnectionPool(Generic[Conn]):
     :param leak_threshold: Warn of a loan that has sat unused this long. ``None`` turns the warning off.
     :param leak_stacks: Record the whole stack of each checkout for that warning, which slows checkouts.
     :param reconnect_timeout: After each such stretch of failed connects, log a warning and call
-        `reconnect_failed`. The pool goes on trying.
+        `reconnect_failed`. The pool goes on trying, unless `min_size` is unset and no caller has waited for 6
+        minutes.
     :param reconnect_failed: Called with the pool at those times.
     :param num_workers: The most connects that run side by side. Unset, there is one for each waiter.
     :param pooler: ``"transaction"`` or ``"session"``: the mode of a pooler such as PgBouncer, if one is in
@@ -308,6 +315,7 @@ class ConnectionPool(Generic[Conn]):
         :param query: The statement, as for psycopg's ``execute()``. It can't be ``BEGIN`` or ``COPY``.
         :param params: The values for its placeholders.
         :raises CommitOutcomeUnknown: If the connection was lost while the statement ran.
+        :raises DataError: If it was committed, but psycopg can't convert its rows.
         """
         context = checkout_context(self, calling_frame(), timeout, settings, label)
         with context as conn:
@@ -318,6 +326,7 @@ class ConnectionPool(Generic[Conn]):
         fn: Callable[[Conn], _Value],
         attempts: int = 3,
         *,
+        isolation_level: psycopg.IsolationLevel | str | None = None,
         timeout: float | None = None,
         settings: Settings | None = None,
         label: str | None = None,
@@ -326,14 +335,15 @@ class ConnectionPool(Generic[Conn]):
         """Call ``fn(conn)`` in a transaction, commit, and return the result. Try again where that is safe.
 
         That is after a lost connection, a failover, a deadlock or a serialization failure, if nothing can
-        have been committed. The keyword arguments are those of `connection`, and apply to each attempt.
+        have been committed. The other arguments are those of `connection`, and apply to each attempt.
 
         :param fn: The work. It may run more than once, so it must have no effects outside the database.
         :param attempts: The most times to call it.
+        :param isolation_level: That of each attempt's transaction, such as ``"serializable"``.
         """
         context = checkout_context(self, calling_frame(), timeout, settings, label, leak_threshold)
-        attempts = checked.count("attempts", attempts, 1)
-        return retry.run(self._handle, context, checked.plain_function("fn", fn), attempts)
+        once = partial(retry.on_new_loan, context, checked.plain_function("fn", fn))
+        return retry.run(once, attempts, isolation_level, timeout=timeout)
 
     def use_settings(self, settings: Settings) -> SettingsBlock:
         """Apply server settings to every loan of this pool inside a ``with`` block or a decorated function.
@@ -383,7 +393,7 @@ class ConnectionPool(Generic[Conn]):
                 "with pooler='transaction', a LISTEN would stay on a session that other clients share. "
                 "Pass the server's direct address, as in listen(..., conninfo='host=db port=5432')."
             )
-        return Listener(handle, channels, on_reconnect, owns_pool=conninfo is not None)
+        return Listener(handle, channels, on_reconnect, self._handle)
 
     def open(self, wait: bool = False, timeout: float = 30.0) -> None:
         """Start connecting now, in the background. It is cheap to call again.
@@ -462,6 +472,10 @@ class ConnectionPool(Generic[Conn]):
     def metrics(self) -> Metrics:
         """Return a snapshot of the pool in this process. This does no I/O, and doesn't open the pool."""
         return self._stats.metrics()
+
+    def loans(self) -> list[LoanInfo]:
+        """Return who holds each connection that is on loan in this process, oldest first. It does no I/O."""
+        return self._stats.loans()
 
     def health(self, timeout: float = 1.0) -> Health:
         """Return whether the pool can serve, for a readiness route. It never queues behind borrowers.

@@ -1,8 +1,8 @@
 """What the pool sends around a borrower's statements and commits, so that its promises hold for each.
 
 An autocommit statement is *wrapped* where that takes a transaction: for the settings behind a transaction
-pooler, to keep it from writing on a former primary, or to make sure of a job's lock at its commit. The pool
-then begins one ahead of the statement, and commits it when the server would have.
+pooler, or to keep it from writing on a former primary or without a job's lock. The pool then begins one ahead
+of the statement, and commits it when the server would have.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from psycopg.pq.abc import PGresult
 
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
-from .._runtime.scope import Scope
+from .._runtime.scope import Guard, Scope
 from .._sql.reader import NOTHING
 from .._sql.settings import set_sql
 from ..events import CloseReason
@@ -28,8 +28,8 @@ from .reset import DISCARD_PLANS
 
 #: Outside a transaction the server refuses these, and a wrap would hide that.
 _NEED_TRANSACTION = ("lock", "declare")
-#: These do the same in a transaction as outside one. DO, CALL and some DDL don't.
-_ON_ROWS = ("select", "with", "insert", "update", "delete", "merge", "copy", "truncate", "refresh", "execute")
+#: These can always run in a transaction, which is not so for all DDL.
+_DATA_COMMANDS = ("select", "insert", "update", "delete", "merge", "with", "copy")
 #: What the server says of a statement that can't run in a transaction, or that tries to end one.
 _NOT_IN_TRANSACTION = ("25001", "2D000")
 #: The server reports these to the client, which shows them in `Connection.info`.
@@ -75,7 +75,7 @@ def begin_command(conn: Any, loan: Loan) -> bytes:
     local = loan.local
     if local and local.only_lifts_limits and (effects.runs_alone or effects.is_procedure):
         local = None  # if the server has a limit of its own, that raises
-    is_guarded = Scope.has_any_guards and _can_check_lock_at_commit(conn, loan)
+    is_guarded = loan.guards and _can_commit_apart(conn, loan)
     if not (is_read_only or local or is_guarded or (effects.count > 1 and loan.must_discard_plans())):
         return b""
     if status != IDLE and (status != ACTIVE or loan.in_transaction):
@@ -86,11 +86,12 @@ def begin_command(conn: Any, loan: Loan) -> bytes:
     return b"BEGIN READ ONLY" if is_read_only else b"BEGIN"
 
 
-def _can_check_lock_at_commit(conn: Any, loan: Loan) -> bool:
-    """Return whether the statement may write under a job's lock, and would do the same in a transaction."""
+def _can_commit_apart(conn: Any, loan: Loan) -> bool:
+    """Return whether an autocommit statement would do the same in a transaction."""
     effects = loan.last
-    is_plain = effects.count == 1 and effects.command in _ON_ROWS
-    return bool(is_plain and effects.writes and outcome.guards_of(conn, loan))
+    if effects.controls or effects.runs_alone or effects.is_procedure:
+        return False
+    return effects.command in _DATA_COMMANDS or effects.count > 1 or conn._pipeline is not None
 
 
 def start_statement(conn: Any, loan: Loan) -> Exchange[None]:
@@ -118,11 +119,12 @@ def start_statement(conn: Any, loan: Loan) -> Exchange[None]:
         yield from deadline.refuse_statement(conn, loan, limit)
     if effects.commits:
         yield from _before_commit(conn, loan, writes_first=effects.writes)
-    elif Scope.has_any_guards and effects.writes and conn._autocommit and not loan.in_transaction:
-        error = yield from outcome.lost_lock(outcome.guards_of(conn, loan), loan)
-        if error:
-            loan.nothing_pending()
-            raise error
+    elif (
+        loan.guards
+        and not is_spared
+        and (effects.goes_on_after_end or (conn._autocommit and not loan.in_transaction))
+    ):
+        yield from _refuse_without_lock(conn, loan, [*loan.guards])  # the server will commit it unasked
     if effects.ends and pgconn.transaction_status == INTRANS and loan.must_discard_plans():
         yield from send(conn, loan, (DISCARD_PLANS,))
     if effects.count == 1 and (effects.commits or effects.finishes_prepared):
@@ -199,6 +201,8 @@ def run_command(conn: Any, loan: Loan, command: bytes, as_psycopg_would: Exchang
         loan.is_committing = loan.is_two_phase = True
         loan.is_write_pending |= command.startswith(b"COMMIT")
     if not command.startswith(b"BEGIN"):
+        if loan.pin:
+            loan.pin.is_fresh = False  # outside a transaction, the answer lets the server go
         return (yield from as_psycopg_would)
     yield from send(conn, loan, loan.opening(command))
     if conn._num_transactions and conn._pipeline is None:
@@ -279,18 +283,24 @@ def _before_commit(conn: Any, loan: Loan, writes_first: bool = False) -> Exchang
         yield from deadline.refuse_commit(conn, loan, limit)
     if loan.has_stray_cancel:
         raise deadline.stray_cancel()
-    if guards and (error := (yield from outcome.lost_lock(guards, loan))):
-        if pgconn.transaction_status != IDLE:
-            session.statements.forget()
-            yield from protocol.command(conn, b"ROLLBACK")
-        loan.nothing_pending()
-        raise error
+    if guards:
+        yield from _refuse_without_lock(conn, loan, guards)
     if session.fence_reason and pgconn.transaction_status == INTRANS:
         if writes_first or (yield from outcome.has_written(loan)):
             session.statements.forget()
             yield from protocol.command(conn, b"ROLLBACK")
             raise outcome.fenced(session.fence_reason)
         loan.nothing_pending()
+
+
+def _refuse_without_lock(conn: Any, loan: Loan, guards: list[Guard]) -> Exchange[None]:
+    """Roll back and raise if a job's lock has been lost."""
+    if error := (yield from outcome.lost_lock(guards, loan)):
+        if loan.session.pgconn.transaction_status != IDLE:
+            loan.session.statements.forget()
+            yield from protocol.command(conn, b"ROLLBACK")
+        loan.nothing_pending()
+        raise error
 
 
 # After a statement.

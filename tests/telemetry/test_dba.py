@@ -1,4 +1,4 @@
-"""What docs/dba.rst says of the server's statistics, and the queries that it gives."""
+"""What docs/monitoring.rst says of the server's statistics, and the queries that it gives."""
 
 import re
 from contextlib import suppress
@@ -7,11 +7,12 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool
+from syncpool._connect.naming import worker_name
 from tests.testbed import new_local_server
 
 from ..helpers import ROOT, backends, in_thread, until
 
-PAGE = (ROOT / "docs/dba.rst").read_text()
+PAGE = (ROOT / "docs/monitoring.rst").read_text()
 SESSIONS, RESETS, ACTIVITY, STATEMENTS = re.findall(r"code:: sql\n\n((?:    .*\n)+)", PAGE)
 COUNTS = {loan: (int(a), int(b)) for loan, a, b in re.findall(r"^(\S.*?)  +(\d) +(\d)$", PAGE, re.M)}
 WORK = "select count(*) from t"
@@ -106,10 +107,11 @@ def test_reset_takes_no_transaction_id(server):
 
 
 def test_activity_filter_hides_idle_resets_and_shows_a_waiting_commit(server):
+    name = f"shop@{worker_name()}"
     with shop_pool(server) as pool:
         for loan in (commit, roll_back, query, autocommit):
             loan(pool)
-            until(lambda: server.sql(SESSIONS) == [("shop", "idle", 1)] and not server.sql(ACTIVITY))
+            until(lambda: server.sql(SESSIONS) == [(name, "idle", 1)] and not server.sql(ACTIVITY))
 
         with psycopg.connect(server.conninfo(dbname="shop")) as rival:
             rival.execute("insert into t values (1)")
@@ -117,7 +119,7 @@ def test_activity_filter_hides_idle_resets_and_shows_a_waiting_commit(server):
             [row] = until(lambda: [row for row in server.sql(ACTIVITY) if row[3] == "transactionid"])
             rival.rollback()
         finish()
-    assert row[1:3] == ("shop", "active")
+    assert row[1:3] == (name, "active")
     assert row[4].startswith("COMMIT;reset all;set session authorization default;")
 
 
