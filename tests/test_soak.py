@@ -19,8 +19,9 @@ from .helpers import ROOT
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_short_soak_meets_every_fault_and_passes():
-    soak = [sys.executable, "-m", "benchmarks.soak", "--seconds=0", "--seed=1"]
+@pytest.mark.parametrize("route", [[], ["--pgbouncer"]], ids=["direct", "pgbouncer"])
+def test_short_soak_meets_every_fault_and_passes(route):
+    soak = [sys.executable, "-m", "benchmarks.soak", "--seconds=0", "--seed=1", *route]
     done = subprocess.run(soak, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert set(re.findall(r"^ *[\d.]+ s  (.*),", done.stdout, re.M)) == {fault.name for fault in FAULTS}
@@ -32,12 +33,13 @@ def test_seed_decides_the_faults():
     assert first == again != other
 
 
-def test_failure_prints_its_seed(monkeypatch, capsys):
+@pytest.mark.parametrize("route", ["", " --pgbouncer"])
+def test_failure_prints_its_seed(route, monkeypatch, capsys):
     seeds = []
-    monkeypatch.setattr(sys, "argv", ["soak"])
-    monkeypatch.setattr(command, "soak", lambda seconds, seed: seeds.append(seed))
+    monkeypatch.setattr(sys, "argv", ["soak", *route.split()])
+    monkeypatch.setattr(command, "soak", lambda seconds, seed, pgbouncer: seeds.append(seed))
     assert command.main() == 1
-    assert capsys.readouterr().out.endswith(f"--seconds 1800 --seed {seeds[0]}\n")
+    assert capsys.readouterr().out.endswith(f"--seconds 1800 --seed {seeds[0]}{route}\n")
 
 
 @pytest.mark.parametrize(("stalls", "failed"), [([], True), ([(0, 101)], True), ([(100.5, 104)], False)])
@@ -81,6 +83,16 @@ def test_stream_fails_if_it_has_another_tenants_row_or_lacks_its_own(rows, is_wh
     exports = [Export(1, [1] * PAGES, is_whole=True), Export(1, rows, is_whole)]
     findings = verdict.judge_exports([Receipt(1, export=each) for each in exports])
     assert [check for check, _ in findings] == ["streams"] * failed
+
+
+@pytest.mark.parametrize(("holders", "failed"), [([7, 7, 3, 3], False), ([7, 3, 7], True), ([7, 7], True)])
+def test_lock_fails_if_a_holder_writes_after_the_next_or_it_never_changes_hands(holders, failed):
+    assert [check for check, _ in verdict.judge_turns(holders)] == ["locks"] * failed
+
+
+@pytest.mark.parametrize(("server", "failed"), [("standby", False), ("primary", True)])
+def test_run_in_which_no_read_ran_on_the_standby_fails(server, failed):
+    assert [check for check, _ in verdict.judge_reads([Receipt(0, read_from=server)])] == ["reads"] * failed
 
 
 def test_run_in_which_no_stream_finished_fails():

@@ -23,8 +23,9 @@ from examples.demo.workload import Pool
 
 from .bank import Bank, Customer
 from .borrower import Borrower, check_label_limit
+from .crew import Crew
 from .terms import (
-    APPLICATION,
+    DIRECT,
     LABEL_LIMITS,
     MAX_SIZE,
     PATIENCE,
@@ -37,26 +38,32 @@ from .terms import (
 )
 
 logging.basicConfig(level=logging.ERROR, format="%(levelname)s %(name)s: %(message)s")
+url = os.environ["DATABASE_URL"]
+options: dict[str, Any] = {
+    "timeout": TIMEOUT,
+    "max_lifetime": 60,
+    "settings": {"statement_timeout": "60s", "idle_in_transaction_session_timeout": "60s"},
+    **({"pooler": "transaction"} if DIRECT else {}),
+}
 bank = Bank(
-    url=os.environ["DATABASE_URL"],
+    url=url,
     failover=True,
     max_size=MAX_SIZE,
-    timeout=TIMEOUT,
     queue_target=QUEUE_TARGET,
     label_limits=LABEL_LIMITS,
-    max_lifetime=60,
-    kwargs={"application_name": APPLICATION},
-    settings={"statement_timeout": "60s", "idle_in_transaction_session_timeout": "60s"},
+    **options,
 )
 pool: Pool = bank.pool
 pool.wait(PATIENCE)
 bank.warm_up()
+crew = Crew(pool, url, **options)
 gc.collect()
 gc.freeze()  # makes the collections below cheap
 
 
 def serve(jobs: list[Job]) -> list[Receipt]:
     """Run each job on a new thread, or in turn on the main one if it needs a signal for its interrupt."""
+    crew.start()
     borrowers = [Borrower(pool, job) for job in jobs if job.style != "customer"]
     everyone: list[Borrower | Customer] = [*borrowers]
     everyone += [Customer(bank, job) for job in jobs if job.style == "customer"]
@@ -76,7 +83,7 @@ def serve(jobs: list[Job]) -> list[Receipt]:
     check_label_limit(borrowers)
     if any(each.receipt.error for each in everyone):
         gc.collect()  # a loan that was dropped keeps its slot until it is collected
-    return [each.receipt for each in everyone] + knocks
+    return [each.receipt for each in everyone] + knocks + crew.receipts()
 
 
 def _knock(done: threading.Event, receipts: list[Receipt]) -> None:
@@ -88,6 +95,7 @@ def _knock(done: threading.Event, receipts: list[Receipt]) -> None:
 
 
 def census() -> Census:
+    crew.stop()
     gc.collect()
     loans = 0
     with ExitStack() as stack:

@@ -21,14 +21,14 @@ from syncpool import DeadlineExceeded, PoolTimeout, deadline
 from syncpool.flask import SyncPool
 from syncpool.sqlalchemy import create_engine
 
-from .terms import PAGES, TENANTS, Export, Job, Receipt, Strike
+from .terms import DIRECT, PAGES, TENANTS, Export, Job, Receipt, Strike
 
 #: A customer sends a deposit so many times at most.
 _TRIES = 3
 #: The share of ``Retry-After`` that a customer waits. A short wait keeps the retry inside the same fault.
 _HASTE = 0.02
-#: The ways in which an export names its tenant.
-_EXPORTS = ("settings", "sql", "orm")
+#: The ways in which an export names its tenant. A transaction pooler rules out a setting made in SQL.
+_EXPORTS = ("settings", "orm") if DIRECT else ("settings", "sql", "orm")
 _PAGE = "select tenant from statements where page = {}"
 _BECOME = "select set_config('role', 'customer', false), set_config('soak.tenant', '{}', false)"
 

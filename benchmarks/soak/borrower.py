@@ -14,7 +14,7 @@ import psycopg
 from examples.demo.workload import Outcome, Pool
 from syncpool import CommitOutcomeUnknown, DeadlineExceeded, PoolTimeout, TooManyRequests, deadline
 
-from .terms import REPORT, TIMEOUT, Job, Receipt, Strike
+from .terms import DIRECT, REPORT, TIMEOUT, Job, Receipt, Strike
 
 _LOOK = """
 select %(n)s::bigint, current_user::text, current_setting('statement_timeout'),
@@ -23,14 +23,17 @@ select %(n)s::bigint, current_user::text, current_setting('statement_timeout'),
     (select count(*) from pg_listening_channels()), to_regclass('pg_temp.scrap')::text
 """
 _WRITE = "insert into ledger select %(n)s from pg_sleep(%(nap)s) returning request"
-_LITTER = """
-select set_config('soak.owner', %(n)s::text, false), set_config('statement_timeout', '61s', false),
-    pg_advisory_lock(%(n)s), set_config('role', 'pg_monitor', false)
+# Behind PgBouncer the pool refuses whatever would outlive the transaction.
+_LOCAL, _LOCK = ("true", "pg_advisory_xact_lock") if DIRECT else ("false", "pg_advisory_lock")
+_LITTER = f"""
+select set_config('soak.owner', %(n)s::text, {_LOCAL}), set_config('statement_timeout', '61s', {_LOCAL}),
+    {_LOCK}(%(n)s), set_config('role', 'pg_monitor', {_LOCAL})
 """
+_SCRAP = "create temp table if not exists scrap ()"
 _AT_ONCE = f"""
 with written as ({_WRITE})
 select request, coalesce(current_setting('soak.owner', true), ''),
-    set_config('soak.owner', request::text, false) from written
+    set_config('soak.owner', request::text, {_LOCAL}) from written
 """
 
 
@@ -166,13 +169,13 @@ class Borrower:
         self._answered()
         self._kept, self.began, self.worked = conn, time.monotonic(), 0.0
         number = self.job.number
-        self._expect([(conn.prepare_threshold, conn.isolation_level)], (5, None))
+        self._expect([(conn.prepare_threshold, conn.isolation_level)], (None if DIRECT else 5, None))
         conn.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
         clean = (number, "postgres", "1min", "", self._tenant, 0, 0, None)
         self._expect(conn.execute(_LOOK, self._params).fetchall(), clean)
         self._expect(conn.execute(_WRITE, self._params).fetchall(), (number,))
         if number % 11 == 0:
-            conn.execute("listen soak; create temp table if not exists scrap ()")
+            conn.execute(f"{_SCRAP} on commit drop" if DIRECT else f"listen soak; {_SCRAP}")
         conn.execute(_LITTER, self._params)
         conn.prepare_threshold = 6
         time.sleep(self._time_to_commit())

@@ -12,6 +12,7 @@ from functools import partial
 import psutil
 
 from tests.testbed.pair import Pair
+from tests.testbed.pgbouncer import PgBouncer
 from tests.testbed.server import Server
 
 from .site import Site
@@ -22,6 +23,8 @@ from .traffic import Traffic
 @dataclass(frozen=True)
 class Stage:
     pair: Pair
+    #: One for each server, or none.
+    bouncers: list[PgBouncer]
     site: Site
     traffic: Traffic
     #: Workers that are never killed, so that whatever they leak adds up.

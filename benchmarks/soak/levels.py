@@ -13,8 +13,10 @@ from .terms import MAX_SIZE, PATIENCE, WORKERS, Census, Stuck
 #: Growth that is no leak: a check of the servers may be under way, and caches fill. The pool keeps ten
 #: minutes of readings of its load, which come to about 5,000 blocks.
 ALLOWANCE = {"threads": 1, "descriptors": 2, "blocks": 12_000, "resident": 16 << 20}
-#: Each worker has its pool and a connection to the standby. Their parent has one to each server.
-MOST_BACKENDS = WORKERS * (MAX_SIZE + 1) + 2
+#: A worker's lock and listener have one each, its Django alias two, and its router six.
+_CREW = 10
+#: Each worker has its pool, a connection to the standby, and its crew's. Their parent has one to each server.
+MOST_BACKENDS = WORKERS * (MAX_SIZE + 1 + _CREW) + 2
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,19 @@ def measure(stage: Stage) -> Levels:
 def await_few_backends(stage: Stage) -> int:
     """Give their number. This is asked after every fault, since the next restart would hide a leak."""
     deadline = time.monotonic() + PATIENCE
-    while (count := sum(len(backends(server)) for server in stage.pair.servers)) > MOST_BACKENDS:
+    while (count := _count_sessions(stage)) > MOST_BACKENDS:
         if time.monotonic() > deadline:
             raise Stuck(f"there are {count}, where {MOST_BACKENDS} would do", "backends")
         time.sleep(0.25)
     return count
+
+
+def _count_sessions(stage: Stage) -> int:
+    """Count PgBouncer's clients if there is one, since it keeps backends whatever the pools do."""
+    if not stage.bouncers:
+        return sum(len(backends(server)) for server in stage.pair.servers)
+    clients = [client for bouncer in stage.bouncers for client in bouncer.command("SHOW CLIENTS")]
+    return sum(client["database"] == "postgres" for client in clients)
 
 
 def settled(stage: Stage, before: Levels | None = None) -> Levels:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from contextlib import ExitStack
 
 from examples.demo import ledger
 from tests.testbed.pair import Pair
+from tests.testbed.pgbouncer import PgBouncer
 
 from . import levels, verdict
 from .faults import FAULTS, Stage, schedule
 from .site import Site, open_site
-from .terms import PAGES, PATIENCE, TENANTS, WORKERS, Stuck
+from .terms import CHANNEL, PAGES, PATIENCE, REPLAY_DELAY, TENANTS, WORKERS, Stuck
 from .traffic import Traffic
 
 # Some commits take a while, so that faults find them in flight.
@@ -28,22 +30,34 @@ grant select on statements to customer;
 alter table statements enable row level security;
 create policy own on statements using (tenant::text = current_setting('soak.tenant', true))
 """
+_CREW = """
+create table turns (id bigserial primary key, holder bigint not null);
+create table notes (id bigserial primary key);
+create table calls as select 0 as last
+"""
+_CALL = f"update calls set last = last + 1 returning last, pg_notify('{CHANNEL}', last::text)"
 
 
-def soak(seconds: float, seed: int) -> bool:
+def soak(seconds: float, seed: int, pgbouncer: bool) -> bool:
     """Run the soak, and return whether every check passed."""
-    with Pair(synchronous=True) as pair:
+    with Pair(synchronous=True) as pair, ExitStack() as stack:
         ledger.create(pair.primary)
         pair.primary.sql(_SLOW_COMMITS)
         pair.primary.sql(_STATEMENTS)
-        with open_site(pair.servers) as site:
-            stage = Stage(pair, site, Traffic(site, seed), _choose_elders(site))
+        pair.primary.sql(_CREW)
+        for server in pair.servers:
+            server.configure(recovery_min_apply_delay=f"{REPLAY_DELAY}s")
+            server.sql("select pg_reload_conf()")
+        bouncers = [stack.enter_context(PgBouncer(server)) for server in pair.servers if pgbouncer]
+        with open_site(pair.servers, bouncers) as site:
+            stage = Stage(pair, bouncers, site, Traffic(site, seed), _choose_elders(site))
             findings: list[verdict.Finding] = []
             finished = False
             try:
                 with stage.traffic.flowing():
                     for _ in range(5):
                         stage.traffic.await_service()
+                        _await_crews(stage)
                 before = levels.settled(stage)
                 with stage.traffic.flowing():
                     _cause_faults(stage, seconds, seed)
@@ -56,6 +70,9 @@ def soak(seconds: float, seed: int) -> bool:
             findings += verdict.judge_ledger(stage.traffic.receipts, rows)
             findings += verdict.judge_deposits(stage.traffic.receipts, rows)
             findings += verdict.judge_exports(stage.traffic.receipts)
+            turns = pair.primary.sql("select holder from turns order by id")
+            findings += verdict.judge_turns([holder for (holder,) in turns])
+            findings += verdict.judge_reads(stage.traffic.receipts)
             findings += verdict.judge_receipts(stage.traffic.receipts, stage.traffic.stalls)
             findings += verdict.judge_log(site.log())
     verdict.announce(findings, finished)
@@ -69,6 +86,22 @@ def _choose_elders(site: Site) -> frozenset[int]:
             raise RuntimeError(f"the workers did not start. gunicorn said:\n{site.log()}")
         time.sleep(0.05)
     return frozenset(worker.pid for worker in workers[1:])
+
+
+def _await_crews(stage: Stage) -> None:
+    """Notify until each worker has heard, written and read, and a holder of the lock has written."""
+    sql, deadline = stage.pair.primary.sql, time.monotonic() + PATIENCE
+    ((first, _),), turns = sql(_CALL), sql("select max(id) from turns")
+    while True:
+        time.sleep(0.3)
+        answers = sum(call >= first for call in stage.traffic.answered.copy().values())
+        if answers >= WORKERS and sql("select max(id) from turns") != turns:
+            return
+        if time.monotonic() > deadline and answers >= WORKERS:
+            raise Stuck(f"no holder of the lock has written for {PATIENCE:.0f} s", "locks")
+        if time.monotonic() > deadline:
+            raise Stuck(f"in {PATIENCE:.0f} s, only {answers} workers heard, wrote and read", "listeners")
+        sql(_CALL)
 
 
 def _cause_faults(stage: Stage, seconds: float, seed: int) -> None:
@@ -85,6 +118,7 @@ def _cause_faults(stage: Stage, seconds: float, seed: int) -> None:
         stage.traffic.await_service()
         if died := stage.elders - {worker.pid for worker in stage.site.workers()}:
             raise Stuck(f"worker {min(died)} died, and nobody had killed it")
+        _await_crews(stage)
         levels.await_few_backends(stage)
         time.sleep(calm)
     print(f"Faults: {caused.total()} in {elapsed:.0f} s: {verdict.tally(caused)}")

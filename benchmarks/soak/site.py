@@ -11,16 +11,17 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import psutil
 
 from tests.testbed.gunicorn import Gunicorn
 from tests.testbed.namespace import Namespace, isolated
+from tests.testbed.pgbouncer import PgBouncer
 from tests.testbed.programs import Unavailable, program
 from tests.testbed.server import Server
 
-from .terms import PATIENCE, WORKERS, Job, Stuck
+from .terms import APPLICATION, PATIENCE, WORKERS, Job, Stuck
 
 
 class Site:
@@ -63,13 +64,17 @@ class Site:
 
 
 @contextmanager
-def open_site(servers: Sequence[Server]) -> Iterator[Site]:
+def open_site(servers: Sequence[Server], bouncers: Sequence[PgBouncer]) -> Iterator[Site]:
+    """Start gunicorn. `bouncers` is empty, or has one for each server."""
+    reachable = cast("list[Server]", [*servers, *bouncers])  # only their addresses are used
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(f"{folder}/control")
         listener.listen()
-        inside = stack.enter_context(ThreadPoolExecutor(1)).submit(isolated, _host, servers, folder)
+        inside = stack.enter_context(ThreadPoolExecutor(1)).submit(
+            isolated, _host, reachable, folder, len(servers)
+        )
         stack.callback(listener.close)  # before the wait for `_host`, which ends when its orders do
         while not ipc.wait([listener], 0.1):
             if inside.done():
@@ -78,11 +83,15 @@ def open_site(servers: Sequence[Server]) -> Iterator[Site]:
         yield Site(folder, control, servers)
 
 
-def _host(namespace: Namespace, folder: str) -> None:
+def _host(namespace: Namespace, folder: str, servers: int) -> None:
     """Runs inside the namespace. An order is a word, or the index of a server to lose touch with."""
     _probe_for_vanished_clients()
     arguments = [f"--bind=unix:{folder}/web", f"--workers={WORKERS}", "--preload", "--timeout=0"]
-    env = {"DATABASE_URL": namespace.conninfo(",".join(namespace.addresses))}
+    direct, pooled = namespace.addresses[:servers], namespace.addresses[servers:]
+    env = {
+        "DATABASE_URL": namespace.conninfo(",".join(pooled or direct), application_name=APPLICATION),
+        "SOAK_DIRECT": namespace.conninfo(",".join(direct)) if pooled else "",
+    }
     with (
         suppress(EOFError, ConnectionError, KeyboardInterrupt),
         Gunicorn("benchmarks.soak.app", *arguments, "--graceful-timeout=2", env=env) as web,
@@ -93,7 +102,8 @@ def _host(namespace: Namespace, folder: str) -> None:
             if order == "mend":
                 subprocess.run([program("nft", "nftables"), "delete table ip faults"], check=True)
             elif isinstance(order, int):
-                namespace.drop_packets(namespace.addresses[order])
+                for address in namespace.addresses[order::servers]:  # the server's and its PgBouncer's
+                    namespace.drop_packets(address)
             control.send(web.log() if order == "log" else web.process.pid)
 
 

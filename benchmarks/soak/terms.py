@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -23,6 +24,12 @@ APPLICATION = "soak"
 #: The table ``statements`` has one row for each tenant and page.
 TENANTS = 5
 PAGES = 3
+#: The driver sends numbered notifications, or calls, on this channel.
+CHANNEL = "calls"
+#: Seconds by which the standby replays each commit late, so that a read that came too soon would miss it.
+REPLAY_DELAY = 0.02
+#: In a worker behind PgBouncer, the servers' own address.
+DIRECT = os.environ.get("SOAK_DIRECT") or None
 
 
 class Stuck(Exception):
@@ -94,6 +101,9 @@ class Receipt:
     #: For a customer: the status of each try at its deposit, and the export that followed.
     statuses: list[int] = field(default_factory=list)
     export: Export | None = None
+    #: From the crew: a call that it has heard before it wrote and read again, or the server of one read.
+    answers: int = 0
+    read_from: str = ""
     #: Each is the name of a check, and what broke it.
     findings: list[tuple[str, str]] = field(default_factory=list)
 

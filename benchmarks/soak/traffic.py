@@ -38,6 +38,8 @@ class Traffic:
         self._lock = threading.Lock()
         #: For each worker, when the last request that it acknowledged a write for was sent.
         self._served: dict[int, float] = {}
+        #: For each worker, the last call that its crew has answered.
+        self.answered: dict[int, int] = {}
         self._threads: list[Future[None]] = []
 
     @contextmanager
@@ -107,6 +109,7 @@ class Traffic:
                 self.receipts.extend([Receipt(job.number, error="worker died") for job in jobs])
                 continue
             self.receipts.extend(receipts)
+            self.answered[pid] = max([self.answered.get(pid, 0), *(each.answers for each in receipts)])
             if any(receipt.outcome is Outcome.OK for receipt in receipts):
                 self._served[pid] = sent
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -22,6 +23,9 @@ CHECKS = {
     "ledger": "no acknowledged write is lost or doubled, and no failed one is stored",
     "deposits": "no deposit was made twice, and none that ended in a 503 was made",
     "streams": "no stream showed another tenant's rows, and each that finished had all of its own",
+    "locks": "no holder of the lock stored a write that it made after the next holder's first",
+    "listeners": "every worker heard again after every fault, and missed nothing without being told",
+    "reads": "each read with a token saw its write, from Django or the router, and some ran on the standby",
     "expired": "no write that got DeadlineExceeded is stored, and no commit was begun late",
     "cancels": "no statement was cancelled but by its own deadline",
     "labels": "reports never held more connections than their limit",
@@ -81,11 +85,29 @@ def judge_exports(receipts: Sequence[Receipt]) -> Iterator[Finding]:
             yield "streams", f"tenant {each.tenant} got rows of the tenants {each.rows}"
 
 
+def judge_turns(holders: Sequence[int]) -> Iterator[Finding]:
+    """Check that no holder's rows go on after another's. They are in the order of their inserts."""
+    turns = Counter(holder for holder, _ in itertools.groupby(holders))
+    print(f"Lock: {len(turns):,} holders stored {len(holders):,} writes")
+    if len(turns) < 2:
+        yield "locks", "the lock never changed hands"
+    for holder, stretches in turns.items():
+        if stretches > 1:
+            yield "locks", f"the writes of holder {holder} are in {stretches} stretches, among another's"
+
+
+def judge_reads(receipts: Sequence[Receipt]) -> Iterator[Finding]:
+    servers = Counter(each.read_from for each in receipts if each.read_from)
+    print(f"Reads with a token: {tally(servers)}")
+    if not servers["standby"]:
+        yield "reads", "no read ran on the standby"
+
+
 def judge_receipts(receipts: Sequence[Receipt], stalls: Sequence[tuple[float, float]]) -> Iterator[Finding]:
     longest = latest = 0.0
     for receipt in receipts:
         for check, detail in receipt.findings:
-            yield check, f"write {receipt.number}: {detail}"
+            yield check, f"write {receipt.number}: {detail}" if receipt.number else detail
         took = receipt.answered - receipt.asked
         longest = max(longest, took)
         if _overran(receipt.asked + TIMEOUT, receipt.answered, stalls):
