@@ -43,15 +43,15 @@ def test_failure_prints_its_seed(route, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("stalls", "failed"), [([], True), ([(0, 101)], True), ([(100.5, 104)], False)])
-def test_late_checkout_fails_unless_the_machine_stood_still(stalls, failed):
-    late = Receipt(1, asked=100, answered=105)
-    assert [check for check, _ in verdict.judge_receipts([late], stalls)] == ["deadlines"] * failed
+def test_late_checkout_fails_unless_the_worker_stood_still(stalls, failed):
+    late = Receipt(1, asked=100, answered=105, stalls=stalls)
+    assert [check for check, _ in verdict.judge_receipts([late])] == ["deadlines"] * failed
 
 
 @pytest.mark.parametrize(("ended", "failed"), [(101.5, False), (105, True)])
 def test_loan_that_outlives_its_deadline_fails(ended, failed):
     receipt = Receipt(1, asked=99, answered=99, expires_at=100, ended=ended)
-    assert [check for check, _ in verdict.judge_receipts([receipt], [])] == ["deadlines"] * failed
+    assert [check for check, _ in verdict.judge_receipts([receipt])] == ["deadlines"] * failed
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_run_in_which_no_stream_finished_fails():
         ({"loans": MAX_SIZE - 1}, "slots"),
         ({"threads": 5}, "threads"),
         ({"descriptors": 19}, "descriptors"),
-        ({"blocks": 175_000}, "memory"),
+        ({"blocks": 180_000}, "memory"),
         ({"resident": 60 << 20}, "memory"),
     ],
 )

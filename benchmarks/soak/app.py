@@ -6,6 +6,7 @@ Requests and answers are pickles, and come only through a Unix socket in a priva
 from __future__ import annotations
 
 import gc
+import linecache
 import logging
 import os
 import pickle
@@ -36,6 +37,8 @@ from .terms import (
     Job,
     Receipt,
 )
+
+_TICK = 0.05
 
 logging.basicConfig(level=logging.ERROR, format="%(levelname)s %(name)s: %(message)s")
 url = os.environ["DATABASE_URL"]
@@ -70,8 +73,12 @@ def serve(jobs: list[Job]) -> list[Receipt]:
     threads = [threading.Thread(target=each.work) for each in everyone if not each.job.interrupt]
     done = threading.Event()
     knocks: list[Receipt] = []
-    bystander = threading.Thread(target=_knock, args=(done, knocks))
-    for thread in (*threads, bystander):
+    stalls: list[tuple[float, float]] = []
+    bystanders = [
+        threading.Thread(target=_watch_for_stalls, args=(done, stalls, time.monotonic())),
+        threading.Thread(target=_knock, args=(done, knocks)),
+    ]
+    for thread in (*bystanders, *threads):
         thread.start()
     for borrower in borrowers:
         if borrower.job.interrupt:
@@ -79,11 +86,25 @@ def serve(jobs: list[Job]) -> list[Receipt]:
     for thread in threads:
         thread.join()
     done.set()
-    bystander.join()
+    for thread in bystanders:
+        thread.join()
     check_label_limit(borrowers)
     if any(each.receipt.error for each in everyone):
         gc.collect()  # a loan that was dropped keeps its slot until it is collected
-    return [each.receipt for each in everyone] + knocks + crew.receipts()
+    receipts = [each.receipt for each in everyone] + knocks
+    for receipt in receipts:
+        receipt.stalls = stalls
+    return receipts + crew.receipts()
+
+
+def _watch_for_stalls(done: threading.Event, stalls: list[tuple[float, float]], last: float) -> None:
+    """Note when a ready thread can't run. On a busy machine, one worker can starve while others go on."""
+    is_done = False
+    while not is_done:
+        is_done, now = done.wait(_TICK), time.monotonic()
+        if now - last > 2 * _TICK:
+            stalls.append((last + _TICK, now))
+        last = now
 
 
 def _knock(done: threading.Event, receipts: list[Receipt]) -> None:
@@ -96,6 +117,7 @@ def _knock(done: threading.Event, receipts: list[Receipt]) -> None:
 
 def census() -> Census:
     crew.stop()
+    linecache.clearcache()  # a formatted traceback leaves a block for each line of its source files
     gc.collect()
     loans = 0
     with ExitStack() as stack:

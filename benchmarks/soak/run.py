@@ -73,7 +73,7 @@ def soak(seconds: float, seed: int, pgbouncer: bool) -> bool:
             turns = pair.primary.sql("select holder from turns order by id")
             findings += verdict.judge_turns([holder for (holder,) in turns])
             findings += verdict.judge_reads(stage.traffic.receipts)
-            findings += verdict.judge_receipts(stage.traffic.receipts, stage.traffic.stalls)
+            findings += verdict.judge_receipts(stage.traffic.receipts)
             findings += verdict.judge_log(site.log())
     verdict.announce(findings, finished)
     return not findings
@@ -115,6 +115,7 @@ def _cause_faults(stage: Stage, seconds: float, seed: int) -> None:
         print(f"{elapsed:7.1f} s  {fault.name}, {length:.1f} s", flush=True)
         fault.cause(stage, length)
         caused[fault.name] += 1
+        stage.pair.primary.sql(_CALL)  # which a listener that is still away misses
         stage.traffic.await_service()
         if died := stage.elders - {worker.pid for worker in stage.site.workers()}:
             raise Stuck(f"worker {min(died)} died, and nobody had killed it")

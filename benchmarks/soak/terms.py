@@ -97,6 +97,8 @@ class Receipt:
     #: When its deadline passed, and when it was done.
     expires_at: float = math.inf
     ended: float = 0.0
+    #: The start and end of each stretch of its request in which the worker stood still.
+    stalls: list[tuple[float, float]] = field(default_factory=list)
     strike: Strike | None = None
     #: For a customer: the status of each try at its deposit, and the export that followed.
     statuses: list[int] = field(default_factory=list)

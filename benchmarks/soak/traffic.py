@@ -30,8 +30,6 @@ class Traffic:
         self.receipts: list[Receipt] = []
         #: What borrowers do wrong just now: "abandon", "interrupt", "deadline", "overload" or nothing.
         self.mischief = ""
-        #: The start and end of each stretch in which the machine kept a ready thread from running.
-        self.stalls: list[tuple[float, float]] = []
         self._site = site
         self._dice = random.Random(seed)
         self._numbers = itertools.count(1)
@@ -45,10 +43,9 @@ class Traffic:
     @contextmanager
     def flowing(self) -> Iterator[None]:
         stop = threading.Event()
-        with ThreadPoolExecutor(WORKERS + 1) as executor:
+        with ThreadPoolExecutor(WORKERS) as executor:
             try:
                 self._threads = [executor.submit(self._client, stop) for _ in range(WORKERS)]
-                self._threads.append(executor.submit(self._watch_for_stalls, stop))
                 yield
             finally:
                 stop.set()
@@ -112,11 +109,3 @@ class Traffic:
             self.answered[pid] = max([self.answered.get(pid, 0), *(each.answers for each in receipts)])
             if any(receipt.outcome is Outcome.OK for receipt in receipts):
                 self._served[pid] = sent
-
-    def _watch_for_stalls(self, stop: threading.Event) -> None:
-        last = time.monotonic()
-        while not stop.wait(_TICK):
-            now = time.monotonic()
-            if now - last > 2 * _TICK:
-                self.stalls.append((last + _TICK, now))
-            last = now

@@ -15,7 +15,7 @@ from syncpool import DeadlineExceeded
 from . import levels
 from .terms import PAGES, TIMEOUT, Receipt
 
-#: What a checkout may take beyond its timeout, apart from time in which the machine stood still.
+#: What a checkout may take beyond its timeout, apart from time in which the worker stood still.
 MARGIN = 2.0
 #: A loan whose server is silent is cut this long after its deadline.
 CUT_AFTER = 1.0
@@ -103,30 +103,28 @@ def judge_reads(receipts: Sequence[Receipt]) -> Iterator[Finding]:
         yield "reads", "no read ran on the standby"
 
 
-def judge_receipts(receipts: Sequence[Receipt], stalls: Sequence[tuple[float, float]]) -> Iterator[Finding]:
+def judge_receipts(receipts: Sequence[Receipt]) -> Iterator[Finding]:
     longest = latest = 0.0
     for receipt in receipts:
         for check, detail in receipt.findings:
             yield check, f"write {receipt.number}: {detail}" if receipt.number else detail
-        took = receipt.answered - receipt.asked
+        took = _running_time(receipt.asked, receipt.answered, receipt.stalls)
         longest = max(longest, took)
-        if _overran(receipt.asked + TIMEOUT, receipt.answered, stalls):
+        if took > TIMEOUT + MARGIN:
             yield "deadlines", f"write {receipt.number}: its checkout took {took:.2f} s"
-        late = receipt.ended - receipt.expires_at
+        late = _running_time(receipt.expires_at, receipt.ended, receipt.stalls)
         latest = max(latest, late)
-        if _overran(receipt.expires_at + CUT_AFTER, receipt.ended, stalls):
+        if late > CUT_AFTER + MARGIN:
             yield "deadlines", f"write {receipt.number}: it ended {late:.2f} s after its deadline"
     print(f"Errors: {tally(Counter(receipt.error for receipt in receipts if receipt.error))}")
     print(f"Limits met: {tally(Counter(receipt.strike.value for receipt in receipts if receipt.strike))}")
-    print(f"Longest checkout: {longest:.2f} s, with a timeout of {TIMEOUT:g} s")
-    print(f"Latest end of a loan: {latest:.2f} s after its deadline")
+    print(f"Longest checkout: {longest:.2f} s without stalls, with a timeout of {TIMEOUT:g} s")
+    print(f"Latest end of a loan: {latest:.2f} s after its deadline, without stalls")
 
 
-def _overran(due: float, ended: float, stalls: Sequence[tuple[float, float]]) -> bool:
-    """Return whether something ended more than the margin late, leaving out the machine's stalls."""
-    if ended - due <= MARGIN:
-        return False
-    return ended - due - sum(max(0, min(end, ended) - max(at, due)) for at, end in stalls) > MARGIN
+def _running_time(since: float, until: float, stalls: Sequence[tuple[float, float]]) -> float:
+    """Return the seconds between two times, leaving out the worker's stalls."""
+    return until - since - sum(max(0, min(end, until) - max(at, since)) for at, end in stalls)
 
 
 def judge_log(log: str) -> Iterator[Finding]:
