@@ -10,16 +10,13 @@ from pathlib import Path
 import psycopg
 import pytest
 
-ROOT = Path(__file__).parent.parent
-FIRST_QUERY = """
-import sys, syncpool
-pool = syncpool.ConnectionPool(sys.argv[1])
-print(pool.query("select %s + 1", [41]))
-print(syncpool.__file__)
-"""
+from .helpers import ROOT
+from .test_docs import SHOP, examples, promised_output
+
 WITH_LIMITS = """
-import sys, syncpool
-with syncpool.ConnectionPool(sys.argv[1], queue_target=0.1, label_limits={"report*": 1}) as pool:
+import os, syncpool
+url = os.environ["DATABASE_URL"]
+with syncpool.ConnectionPool(url, queue_target=0.1, label_limits={"report*": 1}) as pool:
     with pool.connection(label="report") as conn:
         try:
             with syncpool.deadline(0.2):
@@ -29,19 +26,44 @@ with syncpool.ConnectionPool(sys.argv[1], queue_target=0.1, label_limits={"repor
             conn.rollback()
     print(pool.query("select 1", label="report"))
 """
+# Neither of these imports syncpool. Each shows that a second loan has the first one's backend, after a reset.
+LOOK = "select pg_backend_pid(), current_setting('lock_timeout'), set_config('lock_timeout', '7s', false)"
+DJANGO_AS_AN_APP = f"""
+import os, django, psycopg
+from django.conf import settings
+from django.db import connection
+address = psycopg.conninfo.conninfo_to_dict(os.environ["DATABASE_URL"])
+alias = dict(ENGINE="django.db.backends.postgresql", NAME=address.pop("dbname"))
+alias["OPTIONS"] = dict(address, pool=dict(max_size=1))
+settings.configure(INSTALLED_APPS=["syncpool.django"], DATABASES=dict(default=alias))
+django.setup()
+for _ in range(2):
+    print(connection.cursor().execute({LOOK!r}).fetchone()[:2])
+    connection.close()
+print(type(connection.pool).__module__.partition(".")[0])
+"""
+SQLALCHEMY_BY_URL = f"""
+import os, sqlalchemy
+url = os.environ["DATABASE_URL"].replace("postgresql:", "postgresql+syncpool:")
+engine = sqlalchemy.create_engine(url, pool_size=1, max_overflow=0)
+for _ in range(2):
+    with engine.begin() as conn:
+        print(conn.exec_driver_sql({LOOK!r}).one()[:2])
+print(type(engine.pool).__module__.partition(".")[0])
+"""
 INTEGRATIONS = ("cli", "compat", "django", "flask", "opentelemetry", "prometheus", "sqlalchemy")
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]  # these download packages
 
 
-def attempt(*command, cwd):
+def attempt(*command, cwd, **variables):
     # A git hook's variables would point git at the real repository.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTHONPATH"))}
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    return subprocess.run(command, cwd=cwd, env=env | variables, capture_output=True, text=True)
 
 
-def run(*command, cwd):
-    done = attempt(*command, cwd=cwd)
+def run(*command, cwd, **variables):
+    done = attempt(*command, cwd=cwd, **variables)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -58,23 +80,37 @@ def copy_checkout(destination):
 def install(folder, *requirements):
     run(sys.executable, "-m", "venv", "env", cwd=folder)
     python = folder / "env/bin/python"
-    run(python, "-m", "pip", "install", *requirements, cwd=folder)
+    run(python, "-m", "pip", "install", "--no-compile", *requirements, cwd=folder)
     return python
 
 
 def assert_works(folder, requirement, server):
-    """Install it with nothing but the driver, and use the pool and the command from outside the checkout."""
+    """Install it outside the checkout. Use it with nothing but the driver, and then with the frameworks."""
     python = install(folder, requirement, f"psycopg[binary]=={psycopg.__version__}")
-    done = run(python, "-I", "-c", FIRST_QUERY, server.conninfo(), cwd=folder)
-    rows, location = done.stdout.splitlines()
-    assert rows == "[(42,)]"
+    url = f"postgresql://postgres:{server.password}@{server.host}:{server.port}/postgres"
+
+    def output(program):
+        done = run(python, "-I", "-W", "error", "-c", program, cwd=folder, DATABASE_URL=url)
+        assert done.stderr == ""
+        return done.stdout.splitlines()
+
+    [location] = output("import syncpool; print(syncpool.__file__)")
     assert Path(location).resolve().is_relative_to((folder / "env").resolve())
-    assert done.stderr == ""
-    limited = run(python, "-I", "-c", WITH_LIMITS, server.conninfo(), cwd=folder)
-    assert (limited.stdout, limited.stderr) == ("DeadlineExceeded\n[(1,)]\n", "")
+    others = "django", "flask", "psycopg_pool", "sqlalchemy"
+    assert output(f"from importlib.util import find_spec; print(any(map(find_spec, {others})))") == ["False"]
+    server.sql(SHOP)
+    readme = examples(ROOT / "README.rst")
+    assert output(readme[0]) == promised_output(readme[0]) != []
+    assert output(WITH_LIMITS) == ["DeadlineExceeded", "[(1,)]"]
     command = attempt(python.with_name("syncpool"), "--help", cwd=folder)
     assert command.returncode == 2
     assert "pip install 'syncpool[cli]'" in command.stderr
+
+    run(python, "-m", "pip", "install", "--no-compile", "syncpool[django,flask,sqlalchemy]", cwd=folder)
+    assert output("\n".join(readme)) == promised_output("\n".join(readme))
+    for program in (DJANGO_AS_AN_APP, SQLALCHEMY_BY_URL):
+        first, second, package = output(program)
+        assert (second, package) == (first, "syncpool")
 
 
 @pytest.fixture(scope="module")
