@@ -90,9 +90,9 @@ def test_lock_fails_if_a_holder_writes_after_the_next_or_it_never_changes_hands(
     assert [check for check, _ in verdict.judge_turns(holders)] == ["locks"] * failed
 
 
-@pytest.mark.parametrize(("server", "failed"), [("standby", False), ("primary", True)])
-def test_run_in_which_no_read_ran_on_the_standby_fails(server, failed):
-    assert [check for check, _ in verdict.judge_reads([Receipt(0, read_from=server)])] == ["reads"] * failed
+@pytest.mark.parametrize(("role", "failed"), [("standby", False), ("primary", True)])
+def test_run_in_which_no_read_ran_on_the_standby_fails(role, failed):
+    assert [check for check, _ in verdict.judge_reads([Receipt(0, read_from=role)])] == ["reads"] * failed
 
 
 def test_run_in_which_no_stream_finished_fails():

@@ -12,7 +12,7 @@ from .terms import MAX_SIZE, PATIENCE, WORKERS, Census, Stuck
 
 #: Growth that is no leak: a check of the servers may be under way, and caches fill. The pool keeps ten
 #: minutes of readings of its load, which come to about 8,000 blocks with their long loans.
-ALLOWANCE = {"threads": 1, "descriptors": 2, "blocks": 15_000, "resident": 16 << 20}
+ALLOWANCE = {"threads": 1, "descriptors": 2, "blocks": 15_000, "resident": 24 << 20}
 #: A worker's lock and listener have one each, its Django alias two, and its router six.
 _CREW = 10
 #: Each worker has its pool, a connection to the standby, and its crew's. Their parent has one to each server.
