@@ -65,7 +65,7 @@ def soak(seconds: float, seed: int, pgbouncer: bool) -> bool:
                 finished = True
             except Stuck as error:
                 findings.append((error.check, str(error)))
-                print(f"The end of gunicorn's log:\n{site.log()[-4000:]}")
+                print(f"Stuck: {error}\nThe end of gunicorn's log:\n{site.log()[-4000:]}")
             rows = ledger.read(pair.primary)
             findings += verdict.judge_ledger(stage.traffic.receipts, rows)
             findings += verdict.judge_deposits(stage.traffic.receipts, rows)
