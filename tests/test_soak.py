@@ -19,8 +19,9 @@ from .helpers import ROOT
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_short_soak_meets_every_fault_and_passes():
-    soak = [sys.executable, "-m", "benchmarks.soak", "--seconds=0", "--seed=1"]
+@pytest.mark.parametrize("route", [[], ["--pgbouncer"]], ids=["direct", "pgbouncer"])
+def test_short_soak_meets_every_fault_and_passes(route):
+    soak = [sys.executable, "-m", "benchmarks.soak", "--seconds=0", "--seed=1", *route]
     done = subprocess.run(soak, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert set(re.findall(r"^ *[\d.]+ s  (.*),", done.stdout, re.M)) == {fault.name for fault in FAULTS}
@@ -32,24 +33,25 @@ def test_seed_decides_the_faults():
     assert first == again != other
 
 
-def test_failure_prints_its_seed(monkeypatch, capsys):
+@pytest.mark.parametrize("route", ["", " --pgbouncer"])
+def test_failure_prints_its_seed(route, monkeypatch, capsys):
     seeds = []
-    monkeypatch.setattr(sys, "argv", ["soak"])
-    monkeypatch.setattr(command, "soak", lambda seconds, seed: seeds.append(seed))
+    monkeypatch.setattr(sys, "argv", ["soak", *route.split()])
+    monkeypatch.setattr(command, "soak", lambda seconds, seed, pgbouncer: seeds.append(seed))
     assert command.main() == 1
-    assert capsys.readouterr().out.endswith(f"--seconds 1800 --seed {seeds[0]}\n")
+    assert capsys.readouterr().out.endswith(f"--seconds 1800 --seed {seeds[0]}{route}\n")
 
 
 @pytest.mark.parametrize(("stalls", "failed"), [([], True), ([(0, 101)], True), ([(100.5, 104)], False)])
-def test_late_checkout_fails_unless_the_machine_stood_still(stalls, failed):
-    late = Receipt(1, asked=100, answered=105)
-    assert [check for check, _ in verdict.judge_receipts([late], stalls)] == ["deadlines"] * failed
+def test_late_checkout_fails_unless_the_worker_stood_still(stalls, failed):
+    late = Receipt(1, asked=100, answered=105, stalls=stalls)
+    assert [check for check, _ in verdict.judge_receipts([late])] == ["deadlines"] * failed
 
 
 @pytest.mark.parametrize(("ended", "failed"), [(101.5, False), (105, True)])
 def test_loan_that_outlives_its_deadline_fails(ended, failed):
     receipt = Receipt(1, asked=99, answered=99, expires_at=100, ended=ended)
-    assert [check for check, _ in verdict.judge_receipts([receipt], [])] == ["deadlines"] * failed
+    assert [check for check, _ in verdict.judge_receipts([receipt])] == ["deadlines"] * failed
 
 
 @pytest.mark.parametrize(
@@ -83,6 +85,16 @@ def test_stream_fails_if_it_has_another_tenants_row_or_lacks_its_own(rows, is_wh
     assert [check for check, _ in findings] == ["streams"] * failed
 
 
+@pytest.mark.parametrize(("holders", "failed"), [([7, 7, 3, 3], False), ([7, 3, 7], True), ([7, 7], True)])
+def test_lock_fails_if_a_holder_writes_after_the_next_or_it_never_changes_hands(holders, failed):
+    assert [check for check, _ in verdict.judge_turns(holders)] == ["locks"] * failed
+
+
+@pytest.mark.parametrize(("role", "failed"), [("standby", False), ("primary", True)])
+def test_run_in_which_no_read_ran_on_the_standby_fails(role, failed):
+    assert [check for check, _ in verdict.judge_reads([Receipt(0, read_from=role)])] == ["reads"] * failed
+
+
 def test_run_in_which_no_stream_finished_fails():
     assert list(verdict.judge_exports([Receipt(1, export=Export(1))])) == [("streams", "no stream finished")]
 
@@ -93,7 +105,7 @@ def test_run_in_which_no_stream_finished_fails():
         ({"loans": MAX_SIZE - 1}, "slots"),
         ({"threads": 5}, "threads"),
         ({"descriptors": 19}, "descriptors"),
-        ({"blocks": 175_000}, "memory"),
+        ({"blocks": 180_000}, "memory"),
         ({"resident": 60 << 20}, "memory"),
     ],
 )

@@ -30,23 +30,22 @@ class Traffic:
         self.receipts: list[Receipt] = []
         #: What borrowers do wrong just now: "abandon", "interrupt", "deadline", "overload" or nothing.
         self.mischief = ""
-        #: The start and end of each stretch in which the machine kept a ready thread from running.
-        self.stalls: list[tuple[float, float]] = []
         self._site = site
         self._dice = random.Random(seed)
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
         #: For each worker, when the last request that it acknowledged a write for was sent.
         self._served: dict[int, float] = {}
+        #: For each worker, the last call that its crew has answered.
+        self.answered: dict[int, int] = {}
         self._threads: list[Future[None]] = []
 
     @contextmanager
     def flowing(self) -> Iterator[None]:
         stop = threading.Event()
-        with ThreadPoolExecutor(WORKERS + 1) as executor:
+        with ThreadPoolExecutor(WORKERS) as executor:
             try:
                 self._threads = [executor.submit(self._client, stop) for _ in range(WORKERS)]
-                self._threads.append(executor.submit(self._watch_for_stalls, stop))
                 yield
             finally:
                 stop.set()
@@ -107,13 +106,6 @@ class Traffic:
                 self.receipts.extend([Receipt(job.number, error="worker died") for job in jobs])
                 continue
             self.receipts.extend(receipts)
+            self.answered[pid] = max([self.answered.get(pid, 0), *(each.answers for each in receipts)])
             if any(receipt.outcome is Outcome.OK for receipt in receipts):
                 self._served[pid] = sent
-
-    def _watch_for_stalls(self, stop: threading.Event) -> None:
-        last = time.monotonic()
-        while not stop.wait(_TICK):
-            now = time.monotonic()
-            if now - last > 2 * _TICK:
-                self.stalls.append((last + _TICK, now))
-            last = now

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -14,7 +15,7 @@ from syncpool import DeadlineExceeded
 from . import levels
 from .terms import PAGES, TIMEOUT, Receipt
 
-#: What a checkout may take beyond its timeout, apart from time in which the machine stood still.
+#: What a checkout may take beyond its timeout, apart from time in which the worker stood still.
 MARGIN = 2.0
 #: A loan whose server is silent is cut this long after its deadline.
 CUT_AFTER = 1.0
@@ -22,6 +23,9 @@ CHECKS = {
     "ledger": "no acknowledged write is lost or doubled, and no failed one is stored",
     "deposits": "no deposit was made twice, and none that ended in a 503 was made",
     "streams": "no stream showed another tenant's rows, and each that finished had all of its own",
+    "locks": "no holder of the lock stored a write that it made after the next holder's first",
+    "listeners": "every worker heard again after every fault, and missed nothing without being told",
+    "reads": "each read with a token saw its write, from Django or the router, and some ran on the standby",
     "expired": "no write that got DeadlineExceeded is stored, and no commit was begun late",
     "cancels": "no statement was cancelled but by its own deadline",
     "labels": "reports never held more connections than their limit",
@@ -81,30 +85,46 @@ def judge_exports(receipts: Sequence[Receipt]) -> Iterator[Finding]:
             yield "streams", f"tenant {each.tenant} got rows of the tenants {each.rows}"
 
 
-def judge_receipts(receipts: Sequence[Receipt], stalls: Sequence[tuple[float, float]]) -> Iterator[Finding]:
+def judge_turns(holders: Sequence[int]) -> Iterator[Finding]:
+    """Check that no holder's rows go on after another's. They are in the order of their inserts."""
+    turns = Counter(holder for holder, _ in itertools.groupby(holders))
+    print(f"Lock: {len(turns):,} holders stored {len(holders):,} writes")
+    if len(turns) < 2:
+        yield "locks", "the lock never changed hands"
+    for holder, stretches in turns.items():
+        if stretches > 1:
+            yield "locks", f"the writes of holder {holder} are in {stretches} stretches, among another's"
+
+
+def judge_reads(receipts: Sequence[Receipt]) -> Iterator[Finding]:
+    servers = Counter(each.read_from for each in receipts if each.read_from)
+    print(f"Reads with a token: {tally(servers)}")
+    if not servers["standby"]:
+        yield "reads", "no read ran on the standby"
+
+
+def judge_receipts(receipts: Sequence[Receipt]) -> Iterator[Finding]:
     longest = latest = 0.0
     for receipt in receipts:
         for check, detail in receipt.findings:
-            yield check, f"write {receipt.number}: {detail}"
-        took = receipt.answered - receipt.asked
+            yield check, f"write {receipt.number}: {detail}" if receipt.number else detail
+        took = _running_time(receipt.asked, receipt.answered, receipt.stalls)
         longest = max(longest, took)
-        if _overran(receipt.asked + TIMEOUT, receipt.answered, stalls):
+        if took > TIMEOUT + MARGIN:
             yield "deadlines", f"write {receipt.number}: its checkout took {took:.2f} s"
-        late = receipt.ended - receipt.expires_at
+        late = _running_time(receipt.expires_at, receipt.ended, receipt.stalls)
         latest = max(latest, late)
-        if _overran(receipt.expires_at + CUT_AFTER, receipt.ended, stalls):
+        if late > CUT_AFTER + MARGIN:
             yield "deadlines", f"write {receipt.number}: it ended {late:.2f} s after its deadline"
     print(f"Errors: {tally(Counter(receipt.error for receipt in receipts if receipt.error))}")
     print(f"Limits met: {tally(Counter(receipt.strike.value for receipt in receipts if receipt.strike))}")
-    print(f"Longest checkout: {longest:.2f} s, with a timeout of {TIMEOUT:g} s")
-    print(f"Latest end of a loan: {latest:.2f} s after its deadline")
+    print(f"Longest checkout: {longest:.2f} s without stalls, with a timeout of {TIMEOUT:g} s")
+    print(f"Latest end of a loan: {latest:.2f} s after its deadline, without stalls")
 
 
-def _overran(due: float, ended: float, stalls: Sequence[tuple[float, float]]) -> bool:
-    """Return whether something ended more than the margin late, leaving out the machine's stalls."""
-    if ended - due <= MARGIN:
-        return False
-    return ended - due - sum(max(0, min(end, ended) - max(at, due)) for at, end in stalls) > MARGIN
+def _running_time(since: float, until: float, stalls: Sequence[tuple[float, float]]) -> float:
+    """Return the seconds between two times, leaving out the worker's stalls."""
+    return until - since - sum(max(0, min(end, until) - max(at, since)) for at, end in stalls)
 
 
 def judge_log(log: str) -> Iterator[Finding]:
