@@ -47,7 +47,7 @@ def link_files(app, doctree):
             continue
         if not Path(app.srcdir, uri.path).is_file():
             logger.warning("broken link: there is no file %r", uri.path, location=link)
-        elif page := app.env.path2doc(uri.path):
+        elif (page := app.env.path2doc(uri.path)) in app.env.found_docs:
             pending = addnodes.pending_xref("", nodes.inline("", "", *link.children), refdoc=app.env.docname)
             pending.attributes.update(refdomain="", reftype="page", reftarget=page, section=uri.fragment)
             link.replace_self(pending)
@@ -60,9 +60,7 @@ def resolve_page(app, env, node, text):
     if node["reftype"] != "page":
         return None
     page, section = node["reftarget"], node["section"]
-    if page not in env.found_docs:
-        logger.warning("broken link: %r is not a page of the manual", page, location=node)
-    elif section and not any(section in each["ids"] for each in env.get_doctree(page).findall(nodes.Element)):
+    if section and not any(section in each["ids"] for each in env.get_doctree(page).findall(nodes.Element)):
         logger.warning("broken link: %s.rst has no section %r", page, section, location=node)
     return make_refnode(app.builder, node["refdoc"], page, section, text)
 
@@ -84,6 +82,13 @@ def tidy_signature(app, what, name, value, options, signature, returns):
     return re.sub(r"cast\(.Any., ([\w.]+)\)", r"\1", signature), returns
 
 
+def hide_private_modules(app, doctree):
+    """Show a class such as `Lock` without the private module that defines it."""
+    for prefix in list(doctree.findall(addnodes.desc_addname)):
+        if "._" in prefix.astext():
+            prefix.parent.remove(prefix)
+
+
 class CommandHelp(SphinxDirective):
     """Shows what a command prints for ``--help``."""
 
@@ -99,7 +104,11 @@ class MetricsTable(SphinxDirective):
     """Lists every exported metric."""
 
     def run(self):
-        kinds = {"sum": "Gauge, summed over workers.", "max": "Gauge, of the worst worker.", "counter": ""}
+        kinds = {
+            "sum": "Gauge, summed over workers.",
+            "max": "Gauge, of the worst worker.",
+            "counter": "Counter.",
+        }
         rows = [
             (each, f"{kinds[each.kind]} {each.help}" + f" Label: ``{each.label}``." * bool(each.label))
             for each in MEASURES.values()
@@ -115,5 +124,6 @@ def setup(app):
     app.add_directive("metrics-table", MetricsTable)
     app.connect("autodoc-process-signature", tidy_signature)
     app.connect("doctree-read", link_files, priority=100)  # before Sphinx collects the downloads
+    app.connect("doctree-read", hide_private_modules)
     app.connect("missing-reference", resolve_page)
     app.connect("missing-reference", resolve_core_name)

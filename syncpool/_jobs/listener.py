@@ -83,8 +83,8 @@ class Listener:
 
         :param timeout: Stop after this many seconds, also if the server is down. 0 yields what has come.
         :param stop_after: Stop after this many notifications.
-        :raises ConnectionRejected: If the server refuses to let it connect again.
-        :raises PoolClosed: If the pool has been closed.
+        :raises ~syncpool.ConnectionRejected: If the server refuses to let it connect again.
+        :raises ~syncpool.PoolClosed: If the pool has been closed.
         """
         ends_at = within_deadline(Clock.now() + checked.seconds_or_never("timeout", timeout))
         left = math.inf if stop_after is None else stop_after
