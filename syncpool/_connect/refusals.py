@@ -110,7 +110,8 @@ def limit_holder(error: str) -> str | None:
     # Each address's part begins with the host, in quotes too. The server's words come last.
     part = next((part for part in error.split("; ") if re.search(_FULL, part)), "")
     quoted = re.search(r'["«»]\s*(.+?)\s*["«»](?!.*["«»])', part.split(" failed: ")[-1])
-    return quoted[1] if quoted else None
+    # These two are named as the roles that may use the server's last slots.
+    return quoted[1] if quoted and quoted[1] not in ("pg_use_reserved_connections", "rds_reserved") else None
 
 
 def cause_of(error: psycopg.Error) -> str:
