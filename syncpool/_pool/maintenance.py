@@ -97,6 +97,7 @@ class Maintenance:
         self._evict(Clock.now())
         snapshot = self._state.snapshot()
         if self._has_run or snapshot.entries or snapshot.attempts:  # a lazy pool stays lazy
+            self.worker.start()  # after a rejection, `fill` leaves the connects to a later sweep
             self._connector.fill()
 
     def shut_down(self, grace: float | None) -> None:

@@ -65,6 +65,8 @@ class PoolState(Generic[Resource]):
         self._most_idle = most_idle
         #: `min_size` is set aside until a caller has to queue.
         self._is_resting = False
+        #: It has planned a connect. Until then it is lazy, and nothing fills it.
+        self._has_begun = False
         self._counters = Counters()
         self._loans_at_last_connect = -1
         self._overload = OverloadDetector(queue_target)
@@ -367,6 +369,7 @@ class PoolState(Generic[Resource]):
             if len(counted) >= wanted:
                 return False
             attempt.schedule(self.generation, max(now, self._breaker.retry_at))
+            self._has_begun = True
             self._attempts.add(attempt)
             return True
 
@@ -378,7 +381,8 @@ class PoolState(Generic[Resource]):
         """Return whether the pool is empty, and will stay so until somebody asks it for a connection."""
         with self._lock:
             is_busy = self._entries or self._attempts or self._waiters or self._labels.held_back
-            return not (is_busy or (self.min_size and self._keeps_min_size(refill_unused)))
+            will_refill = self._has_begun and self.min_size and self._keeps_min_size(refill_unused)
+            return not (is_busy or will_refill)
 
     def _unprovided(self, now: float) -> int:
         """Return how many waiters have no entry on its way to them."""

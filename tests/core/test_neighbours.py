@@ -4,12 +4,13 @@ import logging
 import math
 import threading
 import time
+from contextlib import closing
 from functools import partial
 
 import psycopg
 import pytest
 
-from syncpool import FailoverPool, PoolTimeout, Router
+from syncpool import ConnectionRejected, FailoverPool, PoolTimeout, Router
 from syncpool._connect.refusals import is_out_of_slots, limit_holder
 from syncpool._runtime.worker import Worker
 from tests.testbed import new_server
@@ -99,6 +100,16 @@ def test_threads_share_the_slots_of_many_pools(make_pool, limited):
     assert [wait() for wait in [in_thread(visit, 2 * n) for n in range(4)]] == [list(range(16))] * 4
 
 
+def test_connection_that_is_lent_just_after_it_was_chosen_is_not_given_up(make_pool):
+    pool = used(make_pool(max_size=1))
+    connector = pool._handle.local().connector
+    (chosen,) = until(lambda: connector.state.idle)
+    with pool.connection() as conn:
+        assert not connector.give_up(chosen)
+        assert conn.execute("select 1").fetchone() == (1,)
+    assert closes(pool) == {}
+
+
 def test_loans_are_left_alone_and_the_error_says_that_the_server_is_full(make_pool, limited):
     busy, late = make_pool(limited()), make_pool(limited(), timeout=0.5)
     with busy.connection(), busy.connection(), busy.connection():
@@ -121,6 +132,16 @@ def test_loans_are_left_alone_and_the_error_says_that_the_server_is_full(make_po
         ("FATAL: trop de connexions pour le rôle « app »", "app"),
         ('FATAL: ロール"app"からの接続が多すぎます', "app"),
         ("FATAL: sorry, too many clients already", None),
+        (
+            "FATAL: remaining connection slots are reserved for roles with privileges of the "
+            '"pg_use_reserved_connections" role',
+            None,
+        ),
+        (
+            "FATAL: remaining connection slots are reserved for roles with privileges of the "
+            '"rds_reserved" role',
+            None,
+        ),
         ("FATAL: no more connections allowed (max_client_conn)", None),
     ],
 )
@@ -155,6 +176,34 @@ def test_unused_pool_stops_trying_a_server_that_refuses_it(make_pool, server, sk
     until(lambda: pool.metrics().connect_errors)
     skip_ahead(360)
     until(lambda: skip_ahead(5) or not threads())
+
+
+def test_empty_pool_that_was_refused_fills_after_a_resize(make_pool, server, role, skip_ahead):
+    server.sql(f"alter role {role} nologin")
+    pool = make_pool(server.conninfo(user=role, password="sesame"), min_size=0)
+    with pytest.raises(ConnectionRejected):
+        pid_of(pool)
+    until(lambda: pool._handle.local().maintenance.worker.thread is None)
+    server.sql(f"alter role {role} login")
+    pool.resize(2, 2)
+    until(lambda: skip_ahead(5) or sizes(pool) == [2])
+
+
+def test_pool_that_was_only_used_for_a_lock_keeps_no_thread(server):
+    with closing(FailoverPool(server.conninfo(), check_interval=0.1)) as pool:
+        with pool.lock("job") as lock:
+            lock.check()
+        until(lambda: not threads())
+
+
+def test_pool_that_only_listens_has_no_thread_and_still_follows_a_failover(pair):
+    moved = partial(pair.standby.sql, "notify jobs, 'moved'")
+    with FailoverPool(pair.conninfo(), min_size=0, check_interval=0.1) as pool:
+        with pool.listen("jobs", on_reconnect=moved) as listener:
+            assert sizes(pool) == [0]
+            until(lambda: not threads())
+            pair.promote()
+            assert [note.payload for note in listener.notifies(timeout=30, stop_after=1)] == ["moved"]
 
 
 def test_empty_router_has_no_thread_and_serves_again(pair, skip_ahead):
