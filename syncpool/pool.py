@@ -51,6 +51,10 @@ else:
 
 _Value = TypeVar("_Value")
 _numbers = itertools.count(1)
+#: psycopg_pool lets these be assigned, which here would do nothing.
+_FIXED_OPTIONS = frozenset(
+    {"conninfo", "kwargs", "connection_class", "max_waiting", "max_idle", "max_lifetime", "reconnect_timeout"}
+)
 
 
 class ConnectionPool(Generic[Conn]):
@@ -193,6 +197,15 @@ class ConnectionPool(Generic[Conn]):
 
     def _check_target(self, target: Target) -> None:
         """Raise `ValueError` for a conninfo that this kind of pool can't use."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # A user's subclass may have an attribute of its own under such a name.
+        if name in _FIXED_OPTIONS and type(self).__module__.startswith("syncpool."):
+            raise AttributeError(
+                f"{name} can't be changed once the pool is made. For a conninfo or kwargs that change, "
+                "pass a function."
+            )
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         if not hasattr(self, "_handle"):  # a debugger or an error tracker is showing a failed constructor

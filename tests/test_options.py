@@ -101,3 +101,9 @@ def test_connect_timeout_is_five_seconds_unless_the_user_set_one(make_pool, monk
     assert [timeout(), timeout("connect_timeout=9"), timeout(connect_timeout=0.5)] == [5, 9, 1]
     monkeypatch.setenv("PGCONNECT_TIMEOUT", "7")
     assert timeout() == 7
+
+
+@pytest.mark.parametrize("name", ["conninfo", "kwargs", "max_idle", "timeout"])
+def test_option_that_is_assigned_later_is_refused_and_not_ignored(pool_class, name):
+    with pytest.raises(AttributeError):
+        setattr(pool_class("dbname=shop"), name, "new")

@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool, ConnectionRejected, FailoverPool, PoolTimeout
+from syncpool._connect.naming import signed
 from syncpool._connect.server import _QUESTIONS
 from tests.testbed import Relay, new_local_server
 from tests.testbed.names import NAME
@@ -31,7 +32,7 @@ def test_name_moves_to_a_promoted_standby_while_the_old_primary_stays_up(pair, n
     assert move.to_server == f"{NAME}:{names.port} ({names.address(new)})"
     assert move.message == "the name or conninfo has moved; timeline 2 replaces 1"
     line = f"pool 'shop': failover from {move.from_server} to {move.to_server}: {move.message}"
-    assert caplog.record_tuples == [("syncpool", logging.WARNING, line)]
+    assert caplog.record_tuples == [("syncpool", logging.WARNING, signed(line))]
     assert pool.metrics().failovers == 1
 
 

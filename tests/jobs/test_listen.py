@@ -16,6 +16,13 @@ from tests.testbed import PgBouncer
 from ..helpers import PATIENCE, backends, in_thread, run_python, stopped, terminate, until
 
 
+def is_reading(listener):
+    """Return whether another thread is waiting for a notification."""
+    if is_free := listener._reading.acquire(blocking=False):
+        listener._reading.release()
+    return not is_free
+
+
 def notify(server, payload, channel="jobs"):
     server.sql("select pg_notify(%s, %s)", [channel, payload])
 
@@ -84,7 +91,7 @@ def test_close_ends_a_reader_on_another_thread(make_pool, relay, state):
         relay.freeze()
         listener._link.disconnect()
     reader = in_thread(lambda: list(listener.notifies()))
-    until(listener._reading.locked)
+    until(lambda: is_reading(listener))
     listener.close()
     assert reader() == []
     relay.thaw()
@@ -101,7 +108,7 @@ def test_a_signal_ends_the_wait(pool, server, closes):
     try:
         with pool.listen("jobs") as listener:
             sender = in_thread(
-                lambda: until(listener._reading.locked) and signal.pthread_kill(main, signal.SIGUSR1)
+                lambda: until(lambda: is_reading(listener)) and signal.pthread_kill(main, signal.SIGUSR1)
             )
             if closes:
                 assert list(listener.notifies()) == []

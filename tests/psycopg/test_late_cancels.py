@@ -158,7 +158,7 @@ def test_cancelled_concurrent_index_is_not_reported_as_rolled_back(pool, server,
         writer.execute("insert into t values (1)")
         with pytest.raises(CommitOutcomeUnknown), deadline_when(lambda: waiting_for(server, "virtualxid")):
             pool.query(sql)
-    invalid = "select from pg_index where indrelid = 't'::regclass and not indisvalid"
+    invalid = "select 1 from pg_index where indrelid = 't'::regclass and not indisvalid"
     assert server.sql(invalid)
 
 

@@ -14,7 +14,7 @@ from ..helpers import ROOT, backends, in_thread, until
 
 PAGE = (ROOT / "docs/monitoring.rst").read_text()
 SESSIONS, RESETS, ACTIVITY, STATEMENTS = re.findall(r"code:: sql\n\n((?:    .*\n)+)", PAGE)
-COUNTS = {loan: (int(a), int(b)) for loan, a, b in re.findall(r"^(\S.*?)  +(\d) +(\d)$", PAGE, re.M)}
+COUNTS = {loan: (int(a), int(b)) for loan, a, b in re.findall(r"^(\S.*?) +(\d) +(\d)$", PAGE, re.M)}
 WORK = "select count(*) from t"
 
 
