@@ -295,6 +295,20 @@ def test_a_flask_command_must_commit_inside_the_block(server, releases):
     assert (type(error), ids(server)) == ((type(None), [1]) if releases else (LockLost, []))
 
 
+def test_an_orms_retries_end_when_the_lock_goes_with_the_connection(pool, server, no_heartbeat):
+    calls = []
+
+    def work(session):
+        calls.append(session.scalar(sqlalchemy.text(f"{INSERT} returning pg_backend_pid()")))
+        if len(calls) == 1:
+            terminate(server, *calls, *holders(server))
+
+    sessions = sqlalchemy.orm.sessionmaker(syncpool.sqlalchemy.create_engine(pool))
+    with pytest.raises(sqlalchemy.exc.OperationalError) as caught, pool.lock("job"):
+        syncpool.sqlalchemy.run(sessions, work, attempts=10)
+    assert (type(caught.value.orig), len(calls), ids(server)) == (LockLost, 2, [])
+
+
 def test_a_django_command_commits_only_under_the_lock(server):
     program = """
         import sys, django, psycopg, syncpool
