@@ -48,7 +48,7 @@ def soak(seconds: float, seed: int, pgbouncer: bool) -> bool:
         for server in pair.servers:
             server.configure(recovery_min_apply_delay=f"{REPLAY_DELAY}s")
             server.sql("select pg_reload_conf()")
-        bouncers = [stack.enter_context(PgBouncer(server)) for server in pair.servers if pgbouncer]
+        bouncers = [stack.enter_context(PgBouncer(each, recent=True)) for each in pair.servers if pgbouncer]
         with open_site(pair.servers, bouncers) as site:
             stage = Stage(pair, bouncers, site, Traffic(site, seed), _choose_elders(site))
             findings: list[verdict.Finding] = []

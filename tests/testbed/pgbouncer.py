@@ -53,14 +53,17 @@ class PgBouncer(Pooler):
                 return
             except psycopg.OperationalError as error:
                 if time.monotonic() > deadline:
-                    raise RuntimeError(
-                        f"PgBouncer did not start:\n{(self._home / 'log').read_text()}"
-                    ) from error
+                    raise RuntimeError(f"PgBouncer did not start: {error}") from None
                 time.sleep(0.02)
 
     def command(self, text: str) -> list[dict[str, Any]]:
         """Run a command of its console, such as PAUSE or SHOW CLIENTS."""
-        with psycopg.connect(self.conninfo(dbname="pgbouncer"), autocommit=True) as conn:
+        try:
+            console = psycopg.connect(self.conninfo(dbname="pgbouncer"), autocommit=True)
+        except psycopg.OperationalError as error:
+            log = path.read_text()[-2000:] if (path := self._home / "log").exists() else ""
+            raise psycopg.OperationalError(f"{error}\nThe end of PgBouncer's log:\n{log}") from None
+        with console as conn:
             cursor = conn.cursor(row_factory=dict_row).execute(text.encode())
             return cursor.fetchall() if cursor.description else []
 
