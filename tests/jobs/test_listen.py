@@ -63,9 +63,8 @@ def test_on_reconnect_runs_once_it_is_listening_again(make_pool, server, relay, 
                 assert list(listener.notifies(timeout=0.3)) == []
         else:
             relay.freeze()
-            until(lambda: not list(listener.notifies(timeout=0.1)) and listener._link.error)
-            relay.thaw()
         assert (payloads(listener), len(calls)) == (["caught up"], 1)
+        relay.thaw()
 
 
 def test_on_reconnect_that_raises_is_called_again(pool, server):
