@@ -256,6 +256,9 @@ class DatabaseWrapper(DjangoWrapper):
         """
         if (name := self.settings_dict["NAME"]) is not self._checked_name:
             config.check_name(self)
+            # Threads that race to fill Django's cache of adapters each get their own, and so would each get
+            # a pool. The next call gives them all the same.
+            super().get_connection_params()
             self._checked_name = name
         params = super().get_connection_params()
         if self.alias == NO_DB_ALIAS and config.follows_primary(self):

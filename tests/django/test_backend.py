@@ -225,8 +225,11 @@ def test_a_forked_child_borrows_afresh_but_not_inside_its_parents_transaction(se
 
 def test_threads_that_start_together_share_one_pool(server):
     program = """
+        from django.db.backends.postgresql import psycopg_any
         from syncpool.django import config
         together, make_pool = threading.Barrier(4), config.make_pool
+        register = psycopg_any.register_tzloader  # so that each thread makes Django's adapters for itself
+        psycopg_any.register_tzloader = lambda *arguments: (together.wait(), register(*arguments))[1]
         config.make_pool = lambda *arguments: (together.wait(), make_pool(*arguments))[1]
         results = [in_thread(lambda: connection.pool) for _ in range(4)]
         assert {result() for result in results} == {connection.pool}

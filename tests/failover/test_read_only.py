@@ -77,13 +77,13 @@ def test_writer_waits_out_a_switchover_that_is_shorter_than_the_timeout(pair, fo
     assert writer() == pair.primary.port
 
 
-def test_each_spell_has_its_own_timeout(pair, follow):
+def test_each_spell_has_its_own_timeout(pair, follow, caplog):
     pool = follow(pair.conninfo(), timeout=2, check_interval=BRISK, ping_after=0)
     make_read_only(pair.primary)
     reads_go_on(pool, pair.primary)
     make_writable(pair.primary)
     writes_reach(pool, pair.primary)
-    port_of(pool)
+    until(lambda: port_of(pool, timeout=30) and "takes writes again" in caplog.text)
     errors = pool.metrics().connect_errors
     make_read_only(pair.primary)
     until(
