@@ -25,6 +25,7 @@ from .loan import Loan
 from .protocol import COMMAND_OK, FATAL_ERROR, IDLE, Exchange
 from .reset import DROP_TEMP
 from .statements import PREPARED, UNPREPARED, is_stale
+from .tracers import unwrap
 
 _SOME_ROWS = (pq.ExecStatus.SINGLE_TUPLE, pq.ExecStatus.TUPLES_CHUNK)
 _QUERIES = ("select", "insert", "update", "delete", "with")
@@ -304,7 +305,9 @@ def _pooled(base: Any) -> Any:
     return type(base)(base.__name__, (PooledCursor, base), members)
 
 
-_plain_init = psycopg.Cursor.__init__
+# ddtrace puts a proxy in place of `psycopg.Cursor`, and an assignment to that would not reach the class.
+_Cursor: Any = unwrap(psycopg.Cursor)
+_plain_init = _Cursor.__init__
 
 
 @wraps(_plain_init)
@@ -315,4 +318,4 @@ def _init(self: Any, connection: Any, **options: Any) -> None:
     _plain_init(self, connection, **options)
 
 
-psycopg.Cursor.__init__ = _init  # type: ignore[method-assign]
+_Cursor.__init__ = _init

@@ -101,6 +101,7 @@ with cls(conninfo, min_size=1, max_size=1, configure=configure, check=check, ope
 
     if is_ours:  # a proxy is no way around the promises
         with pool.connection() as kept:
+            connects = pool.metrics().connects
             kept.execute("set application_name = 'left'")
             cursor = kept.cursor()
             assert type(cursor.__wrapped__) is not psycopg.cursor.Cursor, "BEGIN has a round trip of its own"
@@ -111,7 +112,7 @@ with cls(conninfo, min_size=1, max_size=1, configure=configure, check=check, ope
                 continue
             raise AssertionError("a returned connection ran a statement")
         assert pool.query("show application_name") != [("left",)]
-        assert pool.metrics().connects == 1
+        assert pool.metrics().connects == connects
         syncpool.events.logger.disabled = True
         pool.getconn()
         gc.collect()
