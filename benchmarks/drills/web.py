@@ -66,7 +66,8 @@ def retrying_clients(make: Contender, site: Site) -> Verdict:
 
     @app.post("/orders/<int:number>")
     def order(number: int) -> str:
-        db.sql(f"insert into {site.name} select {number} from pg_sleep(0.1)")
+        # Each loan outlasts the timeout, so the second borrow is sure to find the pool full for too long.
+        db.sql(f"insert into {site.name} select {number} from pg_sleep(0.5)")
         db.release()
         stored.append(number)
         time.sleep(0.02)
