@@ -313,9 +313,14 @@ _plain_init = _Cursor.__init__
 @wraps(_plain_init)
 def _init(self: Any, connection: Any, **options: Any) -> None:
     # Every cursor comes here with its connection, whatever its own class takes and whoever makes it.
-    if isinstance(connection, PooledConnection):
+    if isinstance(connection, PooledConnection) and not isinstance(self, PooledCursor):
         self.__class__ = _pooled(self.__class__)
     _plain_init(self, connection, **options)
 
 
-_Cursor.__init__ = _init
+def _new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Give the usual cursor its class at once. With no GIL, a later change of class stops every thread."""
+    return object.__new__(_pooled(cls) if args and isinstance(args[0], PooledConnection) else cls)
+
+
+_Cursor.__new__, _Cursor.__init__ = staticmethod(_new), _init
