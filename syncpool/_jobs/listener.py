@@ -179,7 +179,9 @@ def _receive(link: Link, until: float | None, session: Session) -> Notify | None
     if (found := pgconn.notifies()) is None and until is not None:
         is_readable = False
         with suppress(protocol.NoAnswer):
-            is_readable = protocol.drive(pgconn, _readable(link), until)
+            is_readable = protocol.drive(
+                pgconn, protocol.ready(pgconn, protocol.READABLE, lambda: link.is_closed), until
+            )
         now = Clock.now()
         if is_readable:  # anything shows that the server is there
             pgconn.consume_input()
@@ -195,10 +197,3 @@ def _receive(link: Link, until: float | None, session: Session) -> Notify | None
         return None
     encoding = protocol.encoding(pgconn)
     return Notify(found.relname.decode(encoding), found.extra.decode(encoding), found.be_pid)
-
-
-def _readable(link: Link) -> protocol.Exchange[bool]:
-    while not (yield protocol.READABLE):
-        if link.is_closed:
-            return False
-    return True

@@ -6,6 +6,7 @@ import _socket
 import errno
 import math
 import os
+import selectors
 import socket
 import struct
 import sys
@@ -99,6 +100,13 @@ class Socket:
 def local_address(fd: int) -> Any:
     """Return this end's address, as `getsockname` does."""
     return _view(fd).getsockname()
+
+
+def is_ready(fd: int, events: int) -> bool:
+    """Return whether a socket is ready now for any of `events`. This takes no descriptor of its own."""
+    with selectors.SelectSelector() if sys.platform == "win32" else selectors.PollSelector() as selector:
+        selector.register(fd, events)
+        return bool(selector.select(0))
 
 
 def noticing_shutdown(exchange: Generator[Any, Any, _Value], pgconn: PGconn) -> Generator[Any, Any, _Value]:

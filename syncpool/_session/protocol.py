@@ -72,14 +72,23 @@ def handshake(poll: Callable[[], int], pgconn: PGconn | PGcancelConn, deadline: 
     status: int = pq.PollingStatus.WRITING
     while pgconn.status != pq.ConnStatus.BAD and status in _POLL_WAITS:
         # The socket can change at each step.
-        waiting.wait(until(_until_ready(_POLL_WAITS[status]), deadline), pgconn.socket, interval=TICK)
+        waiting.wait(until(ready(pgconn, _POLL_WAITS[status]), deadline), pgconn.socket, interval=TICK)
         status = poll()
     return status == pq.PollingStatus.OK
 
 
-def _until_ready(wanted: waiting.Wait) -> Exchange[None]:
-    while not (yield wanted):
-        pass
+def ready(
+    pgconn: PGconn | PGcancelConn, wanted: waiting.Wait, is_given_up: Callable[[], bool] = bool
+) -> Exchange[bool]:
+    """Wait until the socket is really ready. Return False if the caller gives up first.
+
+    The wait's own word isn't enough: on Windows, and in early releases of psycopg 3.2, it says "ready" at
+    the end of each interval. That is harmless before a read, but is no sign that the server is there.
+    """
+    while not ((yield wanted) and sockets.is_ready(pgconn.socket, wanted)):
+        if is_given_up():
+            return False
+    return True
 
 
 def flush(pgconn: PGconn) -> Exchange[None]:

@@ -158,3 +158,21 @@ sys.settrace(None)
 assert pools
 """
     run_python(PRELUDE + source, server.conninfo(), "ConnectionPool", hook)
+
+
+def test_handshake_gives_up_on_a_host_that_never_answers():
+    """A socket whose queue is full ignores new clients. libpq would block if it were told to go on."""
+    program = """
+        import socket
+        from psycopg import pq
+        from syncpool._runtime.clock import Clock
+        from syncpool._session import protocol
+        with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+            with socket.create_connection(full.getsockname()):
+                conn = pq.PGconn.connect_start(b"host=127.0.0.1 port=%d" % full.getsockname()[1])
+                try:
+                    protocol.handshake(conn.connect_poll, conn, Clock.now() + 0.2)
+                except protocol.NoAnswer:
+                    print(pq.ConnStatus(conn.status).name)
+    """
+    assert run_python(program) == "STARTED\n"
