@@ -21,6 +21,8 @@ demo: export SYNCPOOL_DEMO_URL := $(value URL)
 endif
 unexport URL
 MAKEOVERRIDES =
+# Hundreds of tests start a Python, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 python := $(VENV)/bin/python
 installed := $(VENV)/installed-$(or $(PSYCOPG),newest)

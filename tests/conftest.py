@@ -12,6 +12,7 @@ from hypothesis import settings
 import syncpool
 from syncpool._runtime.clock import Clock
 from tests.testbed import Pair, Relay, new_server
+from tests.testbed import server as servers
 
 from .helpers import backends, until
 
@@ -19,6 +20,7 @@ from .helpers import backends, until
 freezegun.configure(extend_ignore_list=["testcontainers"])
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+servers.SCRAM_ROUNDS = 1  # at the default, hashing passwords takes a tenth of the suite's time
 
 
 def pytest_addoption(parser):

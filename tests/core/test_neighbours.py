@@ -158,7 +158,9 @@ def test_last_connection_and_every_thread_go_after_five_unused_minutes(make_pool
         pool._handle.local().maintenance.sweep()
         assert sizes(pool) == [1]
         skip_ahead(60)
-        until(lambda: not threads() and not backends(server))
+        until(lambda: sizes(pool) == [0])
+        # A monitor that has only now noticed the loan goes on checking for a few seconds.
+        until(lambda: skip_ahead(0.1) or not (threads() or backends(server)))
         assert closes(pool) == {"idle": number}
 
 

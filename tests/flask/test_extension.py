@@ -199,7 +199,7 @@ def test_a_full_pool_is_a_503_unless_the_app_handles_it(make, handles, status, r
     app, db = make()
     app.register_error_handler(handles, lambda error: ("ours", 503 if handles == 503 else 429))
     with db.pool.connection():
-        db.pool._handle.options.timeout = 0.01
+        db.pool._handle.defaults.timeout = 0.01
         response = get(app, lambda: add(db, 1))
     assert (response.status_code, response.headers.get("Retry-After")) == (status, retry)
     assert (response.text == "ours") == (handles not in (404, 500))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import functools
+import hashlib
+import hmac
 import os
 import secrets
 import shutil
@@ -11,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from abc import ABC, abstractmethod
+from base64 import b64encode
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +32,8 @@ SETTINGS = {
     "wal_keep_size": "64MB",
     "wal_retrieve_retry_interval": "100ms",
 }
+#: How often a login hashes the superuser's password. This is PostgreSQL's default, which the tests lower.
+SCRAM_ROUNDS = 4096
 
 
 class Server(ABC):
@@ -168,9 +173,18 @@ def _template(programs: Path) -> LocalServer:
     template = LocalServer(programs)
     atexit.register(template.destroy)
     password_file = template.home / "password"
-    password_file.write_text(template.password)
+    password_file.write_text(_scram_secret(template.password))
     password_file.chmod(0o644)  # the directory is private
     login = ["-U", "postgres", "-A", "scram-sha-256", f"--pwfile={password_file}"]
     layout = ["--wal-segsize=1", "-E", "UTF8", "--locale=C"]
     template.run("initdb", "-D", template.data, "--no-sync", *layout, *login)
     return template
+
+
+def _scram_secret(password: str) -> str:
+    """Return a password in the form that PostgreSQL stores."""
+    salt = secrets.token_bytes(16)
+    salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, SCRAM_ROUNDS)
+    client, server = (hmac.digest(salted, name, "sha256") for name in (b"Client Key", b"Server Key"))
+    parts = [b64encode(part).decode() for part in (salt, hashlib.sha256(client).digest(), server)]
+    return "SCRAM-SHA-256${}:{}${}:{}".format(SCRAM_ROUNDS, *parts)
