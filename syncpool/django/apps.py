@@ -26,7 +26,8 @@ class SyncpoolConfig(AppConfig):
 @cache
 def _install() -> None:
     may_have_wrappers = _DJANGO_ENGINE in sys.modules
-    from .base import DatabaseWrapper, DjangoWrapper, mix_in
+    from .base import DatabaseWrapper, DjangoWrapper
+    from .patching import mix_in
 
     def adopt(wrapper: Any) -> None:
         is_listed = wrapper.alias == NO_DB_ALIAS or wrapper.alias in connections.settings

@@ -1,16 +1,10 @@
-"""Django's PostgreSQL backend, with its connections borrowed from a pool.
-
-Django's own code sees no pool, and a driver whose ``connect()`` borrows. So it calls each of an engine's
-hooks for each loan, with the arguments and in the order that it has for a new connection.
-"""
+"""Django's PostgreSQL backend, with its connections borrowed from a pool."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import copy
-from functools import cache, wraps
-from types import SimpleNamespace
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -29,6 +23,7 @@ from .._session import holdings as state
 from .._session.connection import checkout_of, pool_of
 from . import blocks, callers, checks, config, pools, replicas, requests, retry, threads
 from .creation import DatabaseCreation
+from .patching import Asked, hide_pool, mix_in
 from .schema import DatabaseSchemaEditor
 
 DjangoWrapper = base.DatabaseWrapper
@@ -36,62 +31,6 @@ _CONNECTS_BY_ITSELF = "the engine's get_new_connection() connects by itself. Hav
 
 register(checks.check_databases, "syncpool")
 requests.install()
-
-
-def mix_in(ours: type, instance: Any) -> None:
-    """Put our class among an object's bases: after its engine's, and before Django's, which both extend."""
-    if not isinstance(instance, ours):
-        instance.__class__ = _combined(cast("type", type(instance)), ours)
-
-
-@cache
-def _combined(theirs: type, ours: type) -> type:
-    bases = (ours,) if issubclass(ours, theirs) else (theirs, ours)
-    # Django sends `connection_created` from `__class__`, and receivers may listen for the engine's alone.
-    return type(theirs.__name__, bases, {"__module__": __name__, "__class__": property(lambda self: theirs)})
-
-
-class _Unpooled:
-    """A wrapper as Django's own methods must see it: with no pool, and with a driver that borrows."""
-
-    pool = None
-    _wrapper: DatabaseWrapper
-
-    def __init__(self, wrapper: DatabaseWrapper) -> None:
-        vars(self)["_wrapper"] = wrapper
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for super()
-        return type(self._wrapper)
-
-    @property
-    def Database(self) -> object:
-        return SimpleNamespace(connect=self._wrapper._connect)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._wrapper, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._wrapper, name, value)
-
-
-def _hide_pool(name: str) -> None:
-    """Give `_Unpooled` to a method of Django's. An engine that names that class would skip an override."""
-    method: Callable[..., Any] = getattr(DjangoWrapper, name)
-
-    @wraps(method)
-    def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(wrapper).pool is not DatabaseWrapper.pool:
-            return method(wrapper, *args, **kwargs)
-        if wrapper._is_asking and name == "get_new_connection":
-            raise _Asked(*args, *kwargs.values())
-        return method(_Unpooled(wrapper), *args, **kwargs)
-
-    setattr(DjangoWrapper, name, call)
-
-
-class _Asked(BaseException):
-    """Brings the parameters out of an engine's hooks, at the point where they would have connected."""
 
 
 class DatabaseWrapper(DjangoWrapper):
@@ -199,7 +138,7 @@ class DatabaseWrapper(DjangoWrapper):
         self._is_asking = True
         try:
             self.get_new_connection(params).close()
-        except _Asked as asked:
+        except Asked as asked:
             return cast("pools.Params", asked.args[0])
         finally:
             self._is_asking = False
@@ -511,5 +450,4 @@ def _is_in_request() -> bool:
     return threads.is_in_request() or requests.current_request() is not None
 
 
-for _name in ("get_new_connection", "init_connection_state", "close_if_health_check_failed", "_close"):
-    _hide_pool(_name)
+hide_pool(DatabaseWrapper)
