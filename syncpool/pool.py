@@ -302,10 +302,10 @@ class ConnectionPool(Generic[Conn]):
         if conn._was_closed and not self.close_returns:
             conn._was_closed = False  # close() and then putconn() is the usual way to replace it
             return
-        caller = sys._getframe().f_back if is_in_transaction(conn) else None
+        was_in_transaction = is_in_transaction(conn)
         roll_back_and_return(conn)
-        # The integrations, and Django itself, return a connection this way in order to roll it back.
-        if caller and not str(caller.f_globals.get("__name__")).startswith(("syncpool.", "django.")):
+        if was_in_transaction:
+            caller = calling_frame()
             self._handle.reporter.log(
                 logging.WARNING,
                 f"putconn() at {caller.f_code.co_filename}:{caller.f_lineno} rolled back an open "

@@ -12,6 +12,7 @@ from flask import Flask, has_app_context
 
 from .. import ConnectionPool, Router
 from .._pool.checkout import calling_frame
+from .._pool.context import roll_back_and_return
 from .._pool.sandbox import Sandbox
 from .._runtime.scope import checked_settings
 from .._session import holdings as state
@@ -169,7 +170,7 @@ class SyncPool:
                     current_loans().release(self, GeneratorExit())
                 sandbox.close()
         finally:
-            database.pool.putconn(conn)
+            roll_back_and_return(conn)
 
     def _loans(self) -> Loans:
         try:
