@@ -134,6 +134,7 @@ class PooledConnection(psycopg.Connection[Any]):
         if (loan := loan_of(self)) is None:
             return psycopg.ConnectionInfo(_NO_CONNECTION)
         if not self.lock.locked():
+            loan.is_used = True  # a borrower can run SQL on its `pgconn`
             self._send_settings(loan, only_reported=True)
         return psycopg.ConnectionInfo(loan.session.pgconn)
 

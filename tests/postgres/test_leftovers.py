@@ -256,3 +256,10 @@ def test_block_after_a_first_statement_that_failed_in_the_client_is_rolled_back(
             conn.execute("insert into t values (1)")
         raise ZeroDivisionError
     assert ids(server) == []
+
+
+@pytest.mark.parametrize("owner", [lambda conn: conn, lambda conn: conn.info], ids=["connection", "info"])
+def test_loan_that_has_used_only_the_raw_pgconn_is_reset(pool, owner):
+    with pool.connection() as conn:
+        owner(conn).pgconn.exec_(b"set app.tenant = 7")
+    assert pool.query("select current_setting('app.tenant')") == [("",)]
