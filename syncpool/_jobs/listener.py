@@ -61,9 +61,8 @@ class Listener:
         #: The pool that connects, and the user's. They differ if it was given a direct address.
         self._handle, self._owner = handle, owner
         self._on_reconnect = on_reconnect and checked.plain_function("on_reconnect", on_reconnect)
-        self._link = Link(handle.local(), partial(_listen, channels, max(handle.options.timeout, SILENCE)))
-        self._channels = channels
-        self._reading = new_lock()
+        self._set_up = partial(_listen, channels, max(handle.options.timeout, SILENCE))
+        self._link, self._reading = Link(handle.local(), self._set_up), new_lock()
         #: Notifications may have been missed since `on_reconnect` last returned.
         self._has_gap = self._is_closed = False
         try:
@@ -113,8 +112,8 @@ class Listener:
     def _next(self, ends_at: float, may_read: bool) -> Notify | None:
         """Return a notification, or None after a short while. Connect again if need be."""
         if not self._link.pool.is_current_process():  # a forked child listens for itself
-            set_up = partial(_listen, self._channels, max(self._handle.options.timeout, SILENCE))
-            self._link, self._reading, self._has_gap = Link(self._handle.local(), set_up), new_lock(), True
+            self._link, self._reading = Link(self._handle.local(), self._set_up), new_lock()
+            self._has_gap = True
         try:
             if not self._reading.acquire(timeout=max(0.0, min(LOOK_AFTER, ends_at - Clock.now()))):
                 return None  # another thread is reading

@@ -156,7 +156,7 @@ class Refusals:
 
 
 def pool_closed(name: str) -> PoolClosed:
-    return PoolClosed(f"pool {name!r} is closed, and can't be used again: make a new one")
+    return PoolClosed(signed(f"pool {name!r} is closed, and can't be used again: make a new one"))
 
 
 def _signed(kind: type[Exception], message: str) -> Exception:

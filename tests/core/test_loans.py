@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from syncpool import ConnectionRejected, LoanInfo, PoolTimeout, TooManyRequests
+from syncpool import ConnectionRejected, LoanInfo, PoolClosed, PoolTimeout, TooManyRequests
 
 from ..helpers import in_thread, one, until
 
@@ -44,6 +44,9 @@ def test_errors_and_log_lines_name_the_worker_and_metrics_do_not(make_pool, serv
     wait()
     with pytest.raises(ConnectionRejected) as rejected:
         make_pool(server.conninfo(dbname="missing")).getconn()
-    for text in [*caplog.messages, *(str(each.value) for each in (timeout, shed, rejected))]:
+    pool.close()
+    with pytest.raises(PoolClosed) as closed:
+        pool.getconn()
+    for text in [*caplog.messages, *(str(each.value) for each in (timeout, shed, rejected, closed))]:
         assert text.splitlines()[0].endswith(WORKER) and text.count(WORKER) == 1
     assert f":{os.getpid()}" not in repr(pool.metrics())
