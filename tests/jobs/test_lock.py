@@ -506,11 +506,14 @@ try:
     with pool.lock("job", timeout=None) as lock:
         print("locked", flush=True)
         for line in sys.stdin:
-            if line.strip() == "check":
-                lock.check()
-            else:
-                pool.run(lambda conn: conn.execute("insert into t values (%s)", [int(line)]), attempts=10)
-            print("done", flush=True)
+            try:
+                if line.strip() == "check":
+                    lock.check()
+                else:
+                    pool.run(lambda conn: conn.execute("insert into t values (%s)", [int(line)]), attempts=10)
+                print("done", flush=True)
+            except syncpool.CommitOutcomeUnknown:  # a failover has been announced during the commit
+                print("unknown", flush=True)
 except syncpool.LockLost:
     print("lost", flush=True)
 """
@@ -521,7 +524,7 @@ def start_job():
     with ExitStack() as stack:
 
         def start(cls, conninfo):
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             command = [sys.executable, "-c", JOB, cls.__name__, conninfo]
             process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
             stack.callback(process.kill)
