@@ -19,7 +19,7 @@ from .helpers import ROOT
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("route", [[], ["--pgbouncer"]], ids=["direct", "pgbouncer"])
+@pytest.mark.parametrize("route", [["--gevent"], ["--pgbouncer"]], ids=["gevent", "pgbouncer"])
 def test_short_soak_meets_every_fault_and_passes(route):
     soak = [sys.executable, "-m", "benchmarks.soak", "--seconds=0", "--seed=1", *route]
     done = subprocess.run(soak, cwd=ROOT, capture_output=True, text=True)
@@ -33,11 +33,11 @@ def test_seed_decides_the_faults():
     assert first == again != other
 
 
-@pytest.mark.parametrize("route", ["", " --pgbouncer"])
+@pytest.mark.parametrize("route", ["", " --pgbouncer", " --pgbouncer --gevent"])
 def test_failure_prints_its_seed(route, monkeypatch, capsys):
     seeds = []
     monkeypatch.setattr(sys, "argv", ["soak", *route.split()])
-    monkeypatch.setattr(command, "soak", lambda seconds, seed, pgbouncer: seeds.append(seed))
+    monkeypatch.setattr(command, "soak", lambda seconds, seed, *ways: seeds.append(seed))
     assert command.main() == 1
     assert capsys.readouterr().out.endswith(f"--seconds 1800 --seed {seeds[0]}{route}\n")
 

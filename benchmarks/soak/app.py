@@ -22,21 +22,12 @@ import psycopg
 
 from examples.demo.workload import Pool
 
-from .bank import Bank, Customer
+from .bank import Bank
 from .borrower import Borrower, check_label_limit
 from .crew import Crew
-from .terms import (
-    DIRECT,
-    LABEL_LIMITS,
-    MAX_SIZE,
-    PATIENCE,
-    QUEUE_TARGET,
-    REPORT,
-    TIMEOUT,
-    Census,
-    Job,
-    Receipt,
-)
+from .customer import Customer
+from .shop import Shop
+from .terms import DIRECT, MAX_SIZE, PATIENCE, REPORT, TIMEOUT, Census, Job, Receipt
 
 _TICK = 0.05
 
@@ -48,18 +39,15 @@ options: dict[str, Any] = {
     "settings": {"statement_timeout": "60s", "idle_in_transaction_session_timeout": "60s"},
     **({"pooler": "transaction"} if DIRECT else {}),
 }
-bank = Bank(
-    url=url,
-    failover=True,
-    max_size=MAX_SIZE,
-    queue_target=QUEUE_TARGET,
-    label_limits=LABEL_LIMITS,
-    **options,
-)
+bank = Bank(url, **options)
+sites: list[Bank | Shop] = [bank, Shop(url, **options)]
 pool: Pool = bank.pool
 pool.wait(PATIENCE)
-bank.warm_up()
 crew = Crew(pool, url, **options)
+for site in sites:  # the frameworks load what they need, which would later look like a leak
+    for way in site.exports:
+        Customer([site], Job(0, "customer", 0)).export(way)
+bank.own_engine.connect().close()
 gc.collect()
 gc.freeze()  # makes the collections below cheap
 
@@ -69,7 +57,7 @@ def serve(jobs: list[Job]) -> list[Receipt]:
     crew.start()
     borrowers = [Borrower(pool, job) for job in jobs if job.style != "customer"]
     everyone: list[Borrower | Customer] = [*borrowers]
-    everyone += [Customer(bank, job) for job in jobs if job.style == "customer"]
+    everyone += [Customer(sites, job) for job in jobs if job.style == "customer"]
     threads = [threading.Thread(target=each.work) for each in everyone if not each.job.interrupt]
     done = threading.Event()
     knocks: list[Receipt] = []
@@ -117,6 +105,7 @@ def _knock(done: threading.Event, receipts: list[Receipt]) -> None:
 
 def census() -> Census:
     crew.stop()
+    bank.own_engine.dispose()
     linecache.clearcache()  # a formatted traceback leaves a block for each line of its source files
     gc.collect()
     loans = 0
@@ -127,7 +116,8 @@ def census() -> Census:
                 loans += 1
         time.sleep(0.1)  # leaves the requests that came with this one to the other workers
         me = psutil.Process()
-        return Census(loans, me.num_threads(), me.num_fds(), sys.getallocatedblocks(), me.memory_info().rss)
+        threads = max(me.num_threads(), threading.active_count())  # the latter counts greenlets
+        return Census(loans, threads, me.num_fds(), sys.getallocatedblocks(), me.memory_info().rss)
 
 
 def application(environ: dict[str, Any], start_response: Callable[..., object]) -> list[bytes]:

@@ -1,35 +1,22 @@
-"""A Flask application for several tenants, with an ORM, and the customers who use it.
-
-A customer calls it through WSGI, on a thread of the worker, and so competes with the other borrowers.
-"""
+"""A Flask application for several tenants, with an ORM: one engine on its pool, and one from a URL."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import cast
+from typing import Any
 
-import psycopg
+import sqlalchemy
 from flask import Flask, Response, got_request_exception, request, stream_with_context
-from sqlalchemy import BigInteger, func, select, text
-from sqlalchemy.exc import DBAPIError
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+from psycopg.conninfo import conninfo_to_dict
+from sqlalchemy import URL, BigInteger, func, select, text
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, sessionmaker
 
-from examples.demo.workload import Outcome
-from syncpool import DeadlineExceeded, PoolTimeout, deadline
 from syncpool.flask import SyncPool
-from syncpool.sqlalchemy import create_engine
+from syncpool.sqlalchemy import create_engine, run
 
-from .terms import DIRECT, PAGES, TENANTS, Export, Job, Receipt, Strike
+from .terms import DIRECT, LABEL_LIMITS, MAX_SIZE, PAGES, QUEUE_TARGET, STATEMENT_PAGE
 
-#: A customer sends a deposit so many times at most.
-_TRIES = 3
-#: The share of ``Retry-After`` that a customer waits. A short wait keeps the retry inside the same fault.
-_HASTE = 0.02
-#: The ways in which an export names its tenant. A transaction pooler rules out a setting made in SQL.
-_EXPORTS = ("settings", "orm") if DIRECT else ("settings", "sql", "orm")
-_PAGE = "select tenant from statements where page = {}"
 _BECOME = "select set_config('role', 'customer', false), set_config('soak.tenant', '{}', false)"
 
 
@@ -43,31 +30,39 @@ class Deposit(_Base):
 
 
 class Bank:
-    def __init__(self, **options: object) -> None:
+    #: The ways in which an export names its tenant. A transaction pooler rules out a setting made in SQL.
+    exports = ("settings", "orm") if DIRECT else ("settings", "sql", "orm")
+    has_receipts = False
+
+    def __init__(self, url: str, **options: Any) -> None:
+        limits = {"max_size": MAX_SIZE, "queue_target": QUEUE_TARGET, "label_limits": LABEL_LIMITS}
+        config = {"url": url, "failover": True, "name": "bank", **limits, **options}
         app = self.app = Flask(__name__)
-        app.config.update({f"SYNCPOOL_{name.upper()}": value for name, value in options.items()})
+        app.config.update({f"SYNCPOOL_{name.upper()}": value for name, value in config.items()})
         app.logger.disabled = True  # each customer notes its own errors
         app.add_url_rule("/deposits/<int:number>", view_func=self._deposit, methods=["PUT"])
+        app.add_url_rule("/retried-deposits/<int:number>", view_func=self._retried_deposit, methods=["PUT"])
         app.add_url_rule("/exports/<int:tenant>/<way>", view_func=self._export)
         got_request_exception.connect(_note_error, app)
         self._db = SyncPool(app)
         self.pool = self._db.pool
         self._engine = create_engine(self.pool)
-
-    def warm_up(self) -> None:
-        """Have SQLAlchemy and Flask load what they need, which would otherwise look like a leak."""
-        for way in _EXPORTS:
-            self.app.test_client().get(f"/exports/0/{way}", buffered=True)
+        settings = {f"settings.{name}": value for name, value in options.pop("settings").items()}
+        query: dict[str, Any] = {**conninfo_to_dict(url), "failover": True, **options, **settings}
+        query["port"] = ",".join([query["port"]] * len(query["host"].split(",")))  # SQLAlchemy wants each
+        own_url = URL.create("postgresql+syncpool", query={name: str(value) for name, value in query.items()})
+        self.own_engine = sqlalchemy.create_engine(own_url, pool_size=1, max_overflow=1)
 
     def _deposit(self, number: int) -> str:
-        """Make a deposit. It doesn't look for an earlier one, so a needless retry would double it."""
         with Session(self._engine) as session:
-            deposit = Deposit(request=number)
-            session.add(deposit)
-            session.execute(select(func.pg_sleep(request.args.get("nap", type=float))))
+            _add(session, number)
             session.commit()
-            time.sleep(float(request.args["pause"]))
-            return str(deposit.request)  # the commit has expired it, so this takes a second loan
+            return _count_later(session, number)
+
+    def _retried_deposit(self, number: int) -> str:
+        run(sessionmaker(self.own_engine), lambda session: _add(session, number))
+        with Session(self.own_engine) as session:
+            return _count_later(session, number)
 
     def _export(self, tenant: int, way: str) -> Response:
         """Stream a tenant's statements. The pool's own role would see those of every tenant."""
@@ -80,79 +75,29 @@ class Bank:
 
     def _pages(self) -> Iterator[str]:
         for page in range(PAGES):
-            yield "".join(f"{tenant} " for (tenant,) in self._db.connection.execute(_PAGE.format(page)))
+            yield "".join(
+                f"{tenant} " for (tenant,) in self._db.connection.execute(STATEMENT_PAGE.format(page))
+            )
 
     def _orm_pages(self) -> Iterator[str]:
         with Session(self._engine) as session:
             for page in range(PAGES):
-                tenants = session.scalars(text(_PAGE.format(page))).all()
+                tenants = session.scalars(text(STATEMENT_PAGE.format(page))).all()
                 session.commit()  # so that each page has a loan of its own
                 yield "".join(f"{tenant} " for tenant in tenants)
 
 
+def _add(session: Session, number: int) -> None:
+    """Make a deposit. It doesn't look for an earlier one, so a needless retry would double it."""
+    session.add(Deposit(request=number))
+    session.execute(select(func.pg_sleep(request.args.get("nap", type=float))))
+
+
+def _count_later(session: Session, number: int) -> str:
+    """Return how many copies a committed deposit has. This takes a second loan."""
+    time.sleep(float(request.args["pause"]))
+    return str(session.scalar(select(func.count()).where(Deposit.request == number)))
+
+
 def _note_error(app: Flask, exception: Exception, **details: object) -> None:
     request.environ.get("soak.errors", []).append(exception)
-
-
-def _cause_of(error: Exception) -> BaseException | None:
-    return error.orig if isinstance(error, DBAPIError) else error
-
-
-def _is_due_to_a_fault(error: Exception) -> bool:
-    """Return whether a fault explains an error. A stream is refused if its tenant has been lost."""
-    cause = _cause_of(error)
-    if isinstance(cause, psycopg.ProgrammingError):
-        return "has been lost" in str(cause)
-    return isinstance(cause, (psycopg.OperationalError, psycopg.InternalError))
-
-
-class Customer:
-    """Makes a deposit, and sends it again if the answer has ``Retry-After``. Then it exports its rows."""
-
-    def __init__(self, bank: Bank, job: Job) -> None:
-        self.job = job
-        self.receipt = Receipt(job.number)
-        self._errors: list[Exception] = []
-        self._client = bank.app.test_client()
-        cast("dict[str, object]", self._client.environ_base)["soak.errors"] = self._errors
-
-    def work(self) -> None:
-        time.sleep(self.job.delay)
-        self._deposit()
-        if self.receipt.outcome is Outcome.OK:
-            self._export()
-        for error in self._errors:
-            if not _is_due_to_a_fault(error):
-                self.receipt.findings.append(("errors", repr(error)))
-        self._errors.clear()
-
-    def _deposit(self) -> None:
-        job, receipt = self.job, self.receipt
-        # Where another job aims its commit at the deadline, this one lets the deadline pass after its commit.
-        query = {"nap": job.nap, "pause": 0 if job.commit_lead is None else job.deadline}
-        for tries in range(_TRIES):
-            with nullcontext() if tries or job.deadline is None else deadline(job.deadline):
-                response = self._client.put(f"/deposits/{job.number}", query_string=query, buffered=True)
-            receipt.statuses.append(response.status_code)
-            if "Retry-After" not in response.headers:
-                break
-            receipt.strike = Strike.RETRY_AFTER
-            time.sleep(int(response.headers["Retry-After"]) * _HASTE)
-        status = receipt.statuses[-1]
-        receipt.outcome = {200: Outcome.OK, 503: Outcome.FAILED}.get(status, Outcome.UNKNOWN)
-        receipt.error = "" if status == 200 else f"status {status}"
-        # Before the commit, either of these would have been a 503.
-        if any(isinstance(_cause_of(error), (DeadlineExceeded, PoolTimeout)) for error in self._errors):
-            receipt.strike = Strike.AFTER_COMMIT
-
-    def _export(self) -> None:
-        number = self.job.number
-        export = self.receipt.export = Export(tenant=number // len(_EXPORTS) % TENANTS)
-        try:
-            with self._client.get(f"/exports/{export.tenant}/{_EXPORTS[number % len(_EXPORTS)]}") as response:
-                if response.status_code == 200:
-                    for chunk in response.iter_encoded():
-                        export.rows += map(int, chunk.split())
-                    export.is_whole = True
-        except Exception as error:
-            self._errors.append(error)

@@ -9,12 +9,13 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import gevent
 import psycopg
 
 from examples.demo.workload import Outcome, Pool
 from syncpool import CommitOutcomeUnknown, DeadlineExceeded, PoolTimeout, TooManyRequests, deadline
 
-from .terms import DIRECT, REPORT, TIMEOUT, Job, Receipt, Strike
+from .terms import DIRECT, GEVENT, REPORT, TIMEOUT, Job, Receipt, Strike
 
 _LOOK = """
 select %(n)s::bigint, current_user::text, current_setting('statement_timeout'),
@@ -52,6 +53,7 @@ class Borrower:
         self._tenant = str(job.number) if job.number % 3 == 0 else ""
         self._kept: psycopg.Connection[Any] | None = None
         self._armed = self._interrupted = False
+        self._timer: Any = None
 
     def work(self) -> None:
         """A job with an interrupt needs the main thread."""
@@ -59,24 +61,36 @@ class Borrower:
         time.sleep(self.job.delay)
         try:
             try:
-                if self.job.interrupt:
-                    signal.signal(signal.SIGALRM, self._interrupt)
-                    self._armed = True
-                    signal.setitimer(signal.ITIMER_REAL, self.job.interrupt)
+                self._arm()
                 # An interrupt can skip the exit of any `with` block, so each job gets its own context.
                 receipt.outcome = contextvars.copy_context().run(self._borrow_in_time)
             finally:
                 self._armed = False
+                self._disarm()
         except BaseException as error:
             self._classify(error)
         receipt.ended = time.monotonic()
-        if self.job.interrupt:
-            signal.setitimer(signal.ITIMER_REAL, 0)
         kept, self._kept = self._kept, None
         if kept is not None and receipt.outcome is Outcome.OK:
             with suppress(psycopg.Error):
                 kept.execute("select 1")
                 receipt.findings.append(("isolation", "its connection still worked after the return"))
+
+    def _arm(self) -> None:
+        """Have the job interrupted. Under gevent a signal could strike any greenlet, so a timeout does it."""
+        if self.job.interrupt and GEVENT:
+            self._timer = gevent.Timeout.start_new(self.job.interrupt, KeyboardInterrupt)
+        elif self.job.interrupt:
+            signal.signal(signal.SIGALRM, self._interrupt)
+            self._armed = True
+            signal.setitimer(signal.ITIMER_REAL, self.job.interrupt)
+
+    def _disarm(self) -> None:
+        if self._timer is not None:
+            self._interrupted = not self._timer.pending
+            self._timer.close()
+        elif self.job.interrupt:
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _interrupt(self, *_: object) -> None:
         if self._armed:

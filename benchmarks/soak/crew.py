@@ -1,4 +1,4 @@
-"""A worker's background threads: one takes turns at a lock, one listens, and one reads its own writes."""
+"""A worker's background threads. They take turns at a lock, listen, read their own writes, and scrape."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from typing import Any
 
 import django.db
 import psycopg
-from django.conf import settings
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from examples.demo.workload import Pool
 from syncpool import LockLost, PoolTimeout, Router
 
+from .scraper import Scraper
 from .terms import CHANNEL, DIRECT, REPLAY_DELAY, Receipt
 
 #: How long a holder keeps the lock, and how long the others wait for it before they start again.
@@ -36,7 +36,7 @@ _DUE_TO_A_FAULT = (
 
 
 class Crew:
-    """The lock and the listener are `pool`'s. `url` and `options` are for a router and a Django alias."""
+    """The lock and the listener are `pool`'s. `url` and `options` are for a router."""
 
     def __init__(self, pool: Pool, url: str, **options: Any) -> None:
         self._pool = pool
@@ -44,13 +44,7 @@ class Crew:
         # Either server may be the standby, so both are listed as replicas.
         replicas = [make_conninfo(url, host=host) for host in str(address["host"]).split(",")]
         self._new_router: Callable[[], Router[Any]] = partial(Router, url, replicas, max_size=1, **options)
-        alias = {
-            "ENGINE": "django.db.backends.postgresql",
-            "NAME": address.pop("dbname"),
-            "OPTIONS": {**address, "pool": {"failover": True, "max_size": 1, **options}},
-        }
-        settings.configure(INSTALLED_APPS=["syncpool.django"], DATABASES={"default": alias})
-        django.setup()
+        self._scraper = Scraper(pool)
         self._threads: list[threading.Thread] = []
         self._stop = threading.Event()
         self._news: SimpleQueue[Receipt] = SimpleQueue()
@@ -60,7 +54,8 @@ class Crew:
     def start(self) -> None:
         if not self._threads:
             self._stop.clear()
-            duties = (partial(self._repeat, self._take_turn), self._listen, self._write_and_read)
+            duties: list[Callable[[], None]] = [self._listen, self._write_and_read]
+            duties += [partial(self._repeat, step) for step in (self._take_turn, self._scrape)]
             self._threads = [threading.Thread(target=duty, daemon=True) for duty in duties]
             for thread in self._threads:
                 thread.start()
@@ -83,6 +78,10 @@ class Crew:
                 pass
             except Exception as error:
                 self._news.put(Receipt(0, findings=[("errors", repr(error))]))
+
+    def _scrape(self) -> None:
+        self._news.put(Receipt(0, findings=[("metrics", problem) for problem in self._scraper.scrape()]))
+        self._stop.wait(_TURN)
 
     def _take_turn(self) -> None:
         """Hold the lock, and write through any other error, so that only the lock can stop it."""

@@ -13,10 +13,10 @@ from .terms import MAX_SIZE, PATIENCE, WORKERS, Census, Stuck
 #: Growth that is no leak: a check of the servers may be under way, and caches fill. The pool keeps ten
 #: minutes of readings of its load, which come to about 8,000 blocks with their long loans.
 ALLOWANCE = {"threads": 1, "descriptors": 2, "blocks": 15_000, "resident": 24 << 20}
-#: A worker's lock and listener have one each, its Django alias two, and its router six.
-_CREW = 10
-#: Each worker has its pool, a connection to the standby, and its crew's. Their parent has one to each server.
-MOST_BACKENDS = WORKERS * (MAX_SIZE + 1 + _CREW) + 2
+#: A worker's lock and listener have one each, its router six, its Django alias nine and its engine three.
+_OTHERS = 20
+#: Each worker has its pool, a connection to the standby, and those. Their parent has no more than a worker.
+MOST_BACKENDS = (WORKERS + 1) * (MAX_SIZE + 1 + _OTHERS)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ create table calls as select 0 as last
 _CALL = f"update calls set last = last + 1 returning last, pg_notify('{CHANNEL}', last::text)"
 
 
-def soak(seconds: float, seed: int, pgbouncer: bool) -> bool:
+def soak(seconds: float, seed: int, pgbouncer: bool, gevent: bool) -> bool:
     """Run the soak, and return whether every check passed."""
     with Pair(synchronous=True) as pair, ExitStack() as stack:
         ledger.create(pair.primary)
@@ -49,7 +49,7 @@ def soak(seconds: float, seed: int, pgbouncer: bool) -> bool:
             server.configure(recovery_min_apply_delay=f"{REPLAY_DELAY}s")
             server.sql("select pg_reload_conf()")
         bouncers = [stack.enter_context(PgBouncer(each, recent=True)) for each in pair.servers if pgbouncer]
-        with open_site(pair.servers, bouncers) as site:
+        with open_site(pair.servers, bouncers, gevent) as site:
             stage = Stage(pair, bouncers, site, Traffic(site, seed), _choose_elders(site))
             findings: list[verdict.Finding] = []
             finished = False

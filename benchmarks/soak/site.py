@@ -64,7 +64,7 @@ class Site:
 
 
 @contextmanager
-def open_site(servers: Sequence[Server], bouncers: Sequence[PgBouncer]) -> Iterator[Site]:
+def open_site(servers: Sequence[Server], bouncers: Sequence[PgBouncer], gevent: bool) -> Iterator[Site]:
     """Start gunicorn. `bouncers` is empty, or has one for each server."""
     reachable = cast("list[Server]", [*servers, *bouncers])  # only their addresses are used
     with ExitStack() as stack:
@@ -73,7 +73,7 @@ def open_site(servers: Sequence[Server], bouncers: Sequence[PgBouncer]) -> Itera
         listener.bind(f"{folder}/control")
         listener.listen()
         inside = stack.enter_context(ThreadPoolExecutor(1)).submit(
-            isolated, _host, reachable, folder, len(servers)
+            isolated, _host, reachable, folder, len(servers), gevent
         )
         stack.callback(listener.close)  # before the wait for `_host`, which ends when its orders do
         while not ipc.wait([listener], 0.1):
@@ -83,14 +83,17 @@ def open_site(servers: Sequence[Server], bouncers: Sequence[PgBouncer]) -> Itera
         yield Site(folder, control, servers)
 
 
-def _host(namespace: Namespace, folder: str, servers: int) -> None:
+def _host(namespace: Namespace, folder: str, servers: int, gevent: bool) -> None:
     """Runs inside the namespace. An order is a word, or the index of a server to lose touch with."""
     _probe_for_vanished_clients()
     arguments = [f"--bind=unix:{folder}/web", f"--workers={WORKERS}", "--preload", "--timeout=0"]
+    arguments += ["--config=python:benchmarks.soak.patched"] * gevent
     direct, pooled = namespace.addresses[:servers], namespace.addresses[servers:]
     env = {
         "DATABASE_URL": namespace.conninfo(",".join(pooled or direct), application_name=APPLICATION),
         "SOAK_DIRECT": namespace.conninfo(",".join(direct)) if pooled else "",
+        "SOAK_GEVENT": "1" * gevent,
+        "PROMETHEUS_MULTIPROC_DIR": tempfile.mkdtemp(dir=folder),
     }
     with (
         suppress(EOFError, ConnectionError, KeyboardInterrupt),

@@ -24,12 +24,15 @@ APPLICATION = "soak"
 #: The table ``statements`` has one row for each tenant and page.
 TENANTS = 5
 PAGES = 3
+STATEMENT_PAGE = "select tenant from statements where page = {}"
 #: The driver sends numbered notifications, or calls, on this channel.
 CHANNEL = "calls"
 #: Seconds by which the standby replays each commit late, so that a read that came too soon would miss it.
 REPLAY_DELAY = 0.02
 #: In a worker behind PgBouncer, the servers' own address.
 DIRECT = os.environ.get("SOAK_DIRECT") or None
+#: In a worker, whether its threads are gevent's.
+GEVENT = bool(os.environ.get("SOAK_GEVENT"))
 
 
 class Stuck(Exception):
@@ -59,7 +62,7 @@ class Job:
 
     number: int
     #: "block", "getconn", "run", "query", "rollback" or "abandon". A "knock" only borrows, and has number 0.
-    #: A "customer" writes through the Flask application.
+    #: A "customer" writes through the Flask or the Django application.
     style: str
     #: Seconds that it sleeps on the server.
     nap: float
@@ -100,7 +103,8 @@ class Receipt:
     #: The start and end of each stretch of its request in which the worker stood still.
     stalls: list[tuple[float, float]] = field(default_factory=list)
     strike: Strike | None = None
-    #: For a customer: the status of each try at its deposit, and the export that followed.
+    #: For a customer: its site, the status of each try at its deposit, and the export that followed.
+    site: str = ""
     statuses: list[int] = field(default_factory=list)
     export: Export | None = None
     #: From the crew: a call that it has heard before it wrote and read again, or the server of one read.

@@ -18,8 +18,8 @@ from .site import Site
 from .terms import BORROWERS, PATIENCE, REPORT, WORKERS, Job, Receipt, Stuck
 
 STYLES = ["block", "block", "run", "run", "run", "query", "query", "getconn", "rollback"]
-#: The share of jobs that are customers of the Flask application.
-CUSTOMERS = 0.2
+#: The share of jobs that are customers of the Flask or the Django application.
+CUSTOMERS = 0.3
 #: The least time that a client takes over a request, which bounds the load.
 PACE = 0.2
 _TICK = 0.05

@@ -25,7 +25,8 @@ CHECKS = {
     "streams": "no stream showed another tenant's rows, and each that finished had all of its own",
     "locks": "no holder of the lock stored a write that it made after the next holder's first",
     "listeners": "every worker heard again after every fault, and missed nothing without being told",
-    "reads": "each read with a token saw its write, from Django or the router, and some ran on the standby",
+    "reads": "each read with a token or a cookie saw its write, and some ran on the standby",
+    "metrics": "both exporters counted every checkout, and a killed worker's counts stayed",
     "expired": "no write that got DeadlineExceeded is stored, and no commit was begun late",
     "cancels": "no statement was cancelled but by its own deadline",
     "labels": "reports never held more connections than their limit",
@@ -68,6 +69,7 @@ def judge_deposits(receipts: Sequence[Receipt], rows: Sequence[int]) -> Iterator
     customers, stored = [each for each in receipts if each.statuses], Counter(rows)
     retried = sum(len(each.statuses) > 1 for each in customers)
     print(f"Deposits: {len(customers):,} sent, {retried:,} of them again after Retry-After")
+    print(f"Deposits made: {tally(Counter(each.site for each in customers if each.outcome is Outcome.OK))}")
     for each in customers:
         if (copies := stored[each.number]) > (0 if each.statuses[-1] == 503 else 1):
             yield "deposits", f"deposit {each.number} got {each.statuses}, and has {copies} in the ledger"
