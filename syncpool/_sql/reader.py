@@ -166,9 +166,8 @@ class Effects:
     touches_session: bool = False
 
 
-#: Stands for no text at all, and for one that has yet to be shown.
+#: Stands for no text at all.
 NOTHING = Effects()
-UNSEEN = Effects(count=1, writes=True, takes_snapshot=True)
 
 
 def read(sql: str, backslash_escapes: bool = False) -> Effects:
