@@ -47,8 +47,10 @@ def until(gen: Exchange[_Value], deadline: float) -> Exchange[_Value]:
     try:
         wanted = next(gen)
         while True:
-            wanted = gen.send((yield wanted))
-            if Clock.now() >= deadline:
+            events, is_late = (yield wanted), Clock.now() >= deadline
+            # A last look: the answer may have come since the wait ended, while another thread had the GIL.
+            wanted = gen.send(int(wanted) if is_late else events)
+            if is_late:
                 raise NoAnswer("the server did not answer in time")
     except StopIteration as stop:
         value: _Value = stop.value

@@ -500,7 +500,7 @@ def test_server_that_is_down_is_a_timeout(make_pool, server):
 
 #: Takes the lock as soon as it can, and then commits its name at each line of input.
 JOB = """
-import sys, syncpool
+import ctypes, sys, syncpool
 pool = getattr(syncpool, sys.argv[1])(sys.argv[2], timeout=30)
 try:
     with pool.lock("job", timeout=None) as lock:
@@ -509,6 +509,8 @@ try:
             try:
                 if line.strip() == "check":
                     lock.check()
+                elif line.strip() == "compute":  # a call that keeps the GIL for longer than the link's limit
+                    ctypes.PyDLL(None).sleep(4)
                 else:
                     pool.run(lambda conn: conn.execute("insert into t values (%s)", [int(line)]), attempts=10)
                 print("done", flush=True)
@@ -547,6 +549,14 @@ def test_a_killed_holder_hands_the_lock_to_the_next_process(pool_class, server, 
     until(lambda: backends(server, "query like '%pg_try_advisory_lock%'") - set(holders(server)))
     first.kill()
     assert (second.tell(), second.tell(2), ids(server)) == ("locked", "done", [1, 2])
+
+
+def test_an_answer_that_came_while_the_job_kept_the_gil_is_no_silence(pool_class, relay, start_job):
+    job = start_job(pool_class, relay.conninfo)
+    assert job.tell() == "locked"
+    relay.delay, relay.recording = 0.5, True
+    until(lambda: b"select 1\0" in relay.sent)
+    assert (job.tell("compute"), job.tell("check")) == ("done", "done")
 
 
 @pytest.mark.parametrize("step", ["check", 3])
