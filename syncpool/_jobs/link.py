@@ -16,7 +16,7 @@ from .._connect.side import SideConnection
 from .._connect.target import CONNECT_TIMEOUT
 from .._pool.local import LocalPool
 from .._pool.records import Attempt
-from .._runtime import threads
+from .._runtime import fork, gevent, threads
 from .._runtime.backoff import backoff
 from .._runtime.clock import Clock
 from .._session import protocol
@@ -133,9 +133,10 @@ class Link:
     def _open(self, claim: threading.Lock, done: threading.Event) -> None:
         if not claim.acquire(blocking=False):
             return
-        pool, attempt = self.pool, Attempt(CONNECT_TIMEOUT)
+        pool, attempt, process = self.pool, Attempt(CONNECT_TIMEOUT), fork.process_mark()
         try:
             time.sleep(backoff(self._failures - 1) if self._failures else 0)
+            gevent.stay_in(process)
             attempt.renew(pool.state.generation)
             if not self.is_closed:
                 self._side.ask(self._prepare, partial(pool.source.open_spare, attempt))

@@ -180,7 +180,8 @@ class Lock:
         try:
             link.execute(b"select 1")
         except psycopg.Error as error:
-            self._why_lost = one_line(error)
+            if link.pool.is_current_process():  # under gevent, a question can go on in a forked child
+                self._why_lost = one_line(error)
             return
         link.pool.source.keep_checking(Clock.now() + HEARTBEAT)
         if link.generation != (generation := link.pool.state.generation) and self._ask_present_server():

@@ -185,3 +185,25 @@ def test_a_forked_child_listens_for_itself(server, pool_class):
             print(*[note.payload for note in listener.notifies(stop_after=1)], flush=True)
     """
     assert run_python(program, server.conninfo(), pool_class.__name__) == "hello\n" * 2
+
+
+def test_a_gevent_child_does_not_carry_on_its_parents_reconnect(server, pool_class):
+    program = """
+        from gevent import monkey; monkey.patch_all()
+        import os, sys, time, syncpool
+        from syncpool._jobs import link
+        from tests.helpers import until
+        link.backoff = lambda failures: 0.2
+        with getattr(syncpool, sys.argv[2])(sys.argv[1]).listen("jobs") as listener:
+            own, open_spare = listener._link, listener._link.pool.source.open_spare
+            own.pool.source.open_spare = lambda attempt: print("connect", flush=True) or open_spare(attempt)
+            own.disconnect()
+            own._failures = 1
+            own.connect(0)
+            if not (child := os.fork()):
+                time.sleep(0.3)  # the hub wakes the earlier sleeper first
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+            until(lambda: own.connect(0))
+    """
+    assert run_python(program, server.conninfo(), pool_class.__name__) == "connect\n"

@@ -611,6 +611,25 @@ def test_a_forked_child_works_under_its_parents_lock_and_cannot_release_it(serve
     assert (run_python(program, server.conninfo(), pool_class.__name__), ids(server)) == ("lost\n" * 3, [1])
 
 
+def test_a_heartbeat_that_a_gevent_child_inherits_does_not_lose_it_the_lock(server, relay, pool_class):
+    program = """
+        from gevent import monkey; monkey.patch_all()
+        import os, sys, syncpool
+        from tests.helpers import until
+        pool = getattr(syncpool, sys.argv[2])(sys.argv[1], timeout=30)
+        with pool.lock("job") as lock:
+            until(lambda: not lock._link.is_connected)
+            if not (child := os.fork()):
+                until(lambda: not lock._is_asking)
+                pool.query("insert into t values (1)")
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    relay.delay = 0.05
+    run_python(program, relay.conninfo, pool_class.__name__)
+    assert ids(server) == [1]
+
+
 def test_greenlets_take_turns_and_listen(server, pool_class):
     program = """
         from gevent import monkey; monkey.patch_all()
