@@ -113,6 +113,8 @@ def test_connection_that_is_lent_just_after_it_was_chosen_is_not_given_up(make_p
 def test_loans_are_left_alone_and_the_error_says_that_the_server_is_full(make_pool, limited):
     busy, late = make_pool(limited()), make_pool(limited(), timeout=0.5)
     with busy.connection(), busy.connection(), busy.connection():
+        late.open()
+        until(lambda: late.metrics().connect_errors)  # a slow login could outlast the first timeout
         said = []
         while not any("fail at once" in text for text in said):
             with pytest.raises(PoolTimeout, match="the server is out of connection slots") as raised:
@@ -188,7 +190,8 @@ def test_empty_pool_that_was_refused_fills_after_a_resize(make_pool, server, rol
     until(lambda: pool._handle.local().maintenance.worker.thread is None)
     server.sql(f"alter role {role} login")
     pool.resize(2, 2)
-    until(lambda: skip_ahead(5) or sizes(pool) == [2])
+    skip_ahead(60)  # only once: a clock that kept jumping would time out each slow connect
+    until(lambda: sizes(pool) == [2])
 
 
 def test_pool_that_was_only_used_for_a_lock_keeps_no_thread(server):

@@ -85,7 +85,9 @@ with Pair(synchronous=True) as pair, contextlib.ExitStack() as stack:
     for client, load, sign in zip(clients, loads, (1, -1)):
         audit = ledger.audit(load.requests, [row * sign for row in rows if row * sign > 0])
         print(type(client).__name__, audit)
-        assert audit.passed and audit.unknown <= 3 * 4, audit
+        # Each thread may have a commit in flight at each stop. A connection to a pooler can outlive its
+        # server, and so may have one more when the failover is announced.
+        assert audit.passed and audit.unknown <= (4 if fails_over and mode else 3) * 4, audit
         assert not (failed := [each for each in load.requests if each.outcome is Outcome.FAILED]), failed
         client.close(0)
     told = [each.number for each in loads[0].requests if each.outcome is Outcome.OK]

@@ -87,12 +87,13 @@ def test_it_follows_the_primary_even_if_the_old_one_stays_up(pair):
 def test_close_ends_a_reader_on_another_thread(make_pool, relay, state):
     listener = make_pool(relay.conninfo).listen("jobs")
     if state == "connecting":
-        relay.freeze()
+        relay.hang_new = True
         listener._link.disconnect()
     reader = in_thread(lambda: list(listener.notifies()))
-    until(lambda: is_reading(listener))
+    until(lambda: is_reading(listener) and len(relay.links) == 1 + relay.hang_new)
     listener.close()
     assert reader() == []
+    relay.hang_new = False
     relay.thaw()
 
 

@@ -24,6 +24,8 @@ from ..helpers import PATIENCE, backends, ids, in_thread, run_python, stopped, t
 pytestmark = pytest.mark.usefixtures("table")
 INSERT = "insert into t values (1)"
 HOLDERS = "select pid from pg_locks where locktype = 'advisory' and objsubid = 1"
+#: It is anchored, or it would match the last session that has asked this, which may not have ended yet.
+HAS_TRIED = "query like 'select case when %pg_try_advisory_lock%'"
 
 
 def holders(server):
@@ -66,8 +68,10 @@ def test_a_bad_name_is_refused(pool, name):
         pool.lock(name)
 
 
-def test_second_holder_is_refused_by_name_or_waits(any_route, server):
-    first, second = any_route(name="first"), any_route()
+def test_second_holder_is_refused_by_name_or_waits(any_route, server, monkeypatch):
+    first, second, connect = any_route(name="first"), any_route(), link.Link.connect
+    # The deadline is to end the wait for the lock, and not a connect that happens to be slow.
+    monkeypatch.setattr(link.Link, "connect", lambda self, deadline: connect(self, deadline + PATIENCE))
 
     def wait_for_it():
         with second.lock("job", timeout=PATIENCE):
@@ -98,10 +102,11 @@ def test_lock_outlasts_every_timeout_takes_no_slot_and_holds_no_snapshot(any_rou
                 xmin = f"select backend_xmin, backend_xid from pg_stat_activity where pid in ({HOLDERS})"
                 until(lambda: server.sql(xmin) == [(None, None)])
                 held.check()
+                assert pool.metrics().leaks == 0  # before the loan, which a busy machine can make a leak
                 pool.run(lambda conn: conn.execute(INSERT))
         finally:
             admin.execute("alter role postgres reset all")
-    assert (ids(server), pool.metrics().leaks) == ([1], 0)
+    assert ids(server) == [1]
 
 
 def at_exit(pool):
@@ -419,15 +424,17 @@ def test_a_signal_handler_may_check_during_a_check(make_pool, relay, no_heartbea
 
 
 def test_a_waiter_follows_the_primary(pair):
+    promoted = pair.standby  # the waiter may get there before `promote` returns
+
     def wait_for_it():
         with pool.lock("job", timeout=PATIENCE):
-            return len(holders(pair.primary))
+            return len(holders(promoted))
 
     with syncpool.FailoverPool(pair.conninfo(), check_interval=0.1) as pool:
         with psycopg.connect(pair.primary.conninfo()) as conn:
             conn.execute("select pg_advisory_lock(%s)", [lock.key_of("job")])
             waiter = in_thread(wait_for_it)
-            until(lambda: backends(pair.primary, "query like '%pg_try_advisory_lock%'"))
+            until(lambda: backends(pair.primary, HAS_TRIED))
             pair.promote()
             assert waiter() == 1
 
@@ -546,7 +553,7 @@ def test_a_killed_holder_hands_the_lock_to_the_next_process(pool_class, server, 
     first = start_job(pool_class, server.conninfo())
     assert (first.tell(), first.tell(1)) == ("locked", "done")
     second = start_job(pool_class, server.conninfo())
-    until(lambda: backends(server, "query like '%pg_try_advisory_lock%'") - set(holders(server)))
+    until(lambda: backends(server, HAS_TRIED) - set(holders(server)))
     first.kill()
     assert (second.tell(), second.tell(2), ids(server)) == ("locked", "done", [1, 2])
 

@@ -1,5 +1,6 @@
 """syncpool.sqlalchemy.run() tries again where pool.run() would."""
 
+import select
 from contextlib import ExitStack
 
 import psycopg
@@ -11,7 +12,7 @@ from syncpool import CommitOutcomeUnknown, ConnectionPool
 from syncpool.sqlalchemy import create_engine, run
 from tests.testbed import PgBouncer
 
-from ..helpers import ids, terminate
+from ..helpers import PATIENCE, ids, terminate
 
 pytestmark = pytest.mark.usefixtures("table")
 
@@ -50,7 +51,13 @@ class Job:
 
 @pytest.fixture
 def kill(server):
-    return lambda session: terminate(server, ask(session, "select pg_backend_pid()"))
+    def kill(session):
+        fd = session.connection().connection.driver_connection.fileno()
+        terminate(server, ask(session, "select pg_backend_pid()"))
+        # Until a pooler has passed the goodbye on, a commit would be sent, and its outcome be unknown.
+        assert select.select([fd], [], [], PATIENCE)[0]
+
+    return kill
 
 
 @pytest.fixture
