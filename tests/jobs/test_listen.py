@@ -84,8 +84,9 @@ def test_it_follows_the_primary_even_if_the_old_one_stays_up(pair):
 
 
 @pytest.mark.parametrize("state", ["listening", "connecting"])
-def test_close_ends_a_reader_on_another_thread(make_pool, relay, state):
-    listener = make_pool(relay.conninfo).listen("jobs")
+def test_close_ends_a_reader_on_another_thread(make_pool, server, relay, state):
+    # The connect must not end the wait by timing out.
+    listener = make_pool(server.conninfo(port=relay.port, connect_timeout=2 * PATIENCE)).listen("jobs")
     if state == "connecting":
         relay.hang_new = True
         listener._link.disconnect()
