@@ -84,15 +84,17 @@ def test_it_follows_the_primary_even_if_the_old_one_stays_up(pair):
 
 
 @pytest.mark.parametrize("state", ["listening", "connecting"])
-def test_close_ends_a_reader_on_another_thread(make_pool, relay, state):
-    listener = make_pool(relay.conninfo).listen("jobs")
+def test_close_ends_a_reader_on_another_thread(make_pool, server, relay, state):
+    # The connect must not end the wait by timing out.
+    listener = make_pool(server.conninfo(port=relay.port, connect_timeout=2 * PATIENCE)).listen("jobs")
     if state == "connecting":
-        relay.freeze()
+        relay.hang_new = True
         listener._link.disconnect()
     reader = in_thread(lambda: list(listener.notifies()))
-    until(lambda: is_reading(listener))
+    until(lambda: is_reading(listener) and len(relay.links) == 1 + relay.hang_new)
     listener.close()
     assert reader() == []
+    relay.hang_new = False
     relay.thaw()
 
 
@@ -185,3 +187,25 @@ def test_a_forked_child_listens_for_itself(server, pool_class):
             print(*[note.payload for note in listener.notifies(stop_after=1)], flush=True)
     """
     assert run_python(program, server.conninfo(), pool_class.__name__) == "hello\n" * 2
+
+
+def test_a_gevent_child_does_not_carry_on_its_parents_reconnect(server, pool_class):
+    program = """
+        from gevent import monkey; monkey.patch_all()
+        import os, sys, time, syncpool
+        from syncpool._jobs import link
+        from tests.helpers import until
+        link.backoff = lambda failures: 0.2
+        with getattr(syncpool, sys.argv[2])(sys.argv[1]).listen("jobs") as listener:
+            own, open_spare = listener._link, listener._link.pool.source.open_spare
+            own.pool.source.open_spare = lambda attempt: print("connect", flush=True) or open_spare(attempt)
+            own.disconnect()
+            own._failures = 1
+            own.connect(0)
+            if not (child := os.fork()):
+                time.sleep(0.3)  # the hub wakes the earlier sleeper first
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+            until(lambda: own.connect(0))
+    """
+    assert run_python(program, server.conninfo(), pool_class.__name__) == "connect\n"
