@@ -225,6 +225,7 @@ def commit(conn: Any, loan: Loan, command: bytes) -> Exchange[PGresult | None]:
         yield from _before_commit(conn, loan)
     status = session.pgconn.transaction_status
     if status == INTRANS and conn._pipeline is None and not session.is_open():
+        session.hang_up(CloseReason.LOST, "")  # libpq may have yet to meet the end, and `broken` must be true
         raise outcome.lost(session.close_detail)
     watch = None if status == INERROR else loan.commit_watch
     if status != INERROR:

@@ -535,3 +535,12 @@ def test_a_connect_listener_may_make_a_privileged_setting_and_then_drop_its_role
     sql = f"set session_replication_role = replica; set role {role}"
     event.listen(engine, "connect", lambda conn, record: conn.execute(sql))
     assert [scalar(engine, "show session_replication_role") for _ in range(2)] == ["replica"] * 2
+
+
+def test_commit_that_finds_a_goodbye_on_an_open_socket_is_a_disconnect(make_pool):
+    """A pooler passes on the warning of an immediate shutdown a moment before it hangs up."""
+    with create_engine(make_pool()).connect() as conn:
+        conn.execute(text("do $$ begin raise warning using errcode = '57P01'; end $$"))
+        with pytest.raises(sa.exc.OperationalError, match="lost before the commit") as caught:
+            conn.commit()
+    assert caught.value.connection_invalidated
