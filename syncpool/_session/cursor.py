@@ -318,9 +318,13 @@ def _init(self: Any, connection: Any, **options: Any) -> None:
     _plain_init(self, connection, **options)
 
 
-def _new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+@wraps(_plain_init, assigned=())  # for `inspect.signature`
+def _new(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Give the usual cursor its class at once. With no GIL, a later change of class stops every thread."""
-    return object.__new__(_pooled(cls) if args and isinstance(args[0], PooledConnection) else cls)
+    if args and isinstance(args[0], PooledConnection):
+        cls = _pooled(cls)
+    new = super(_Cursor, cls).__new__  # a later base of a subclass may have one
+    return new(cls) if new is object.__new__ else new(cls, *args, **kwargs)
 
 
 _Cursor.__new__, _Cursor.__init__ = staticmethod(_new), _init

@@ -1,5 +1,6 @@
 """BEGIN travels with a transaction's first statement, and nothing else differs from psycopg's cursor."""
 
+import inspect
 import select
 from contextlib import suppress
 
@@ -106,6 +107,21 @@ def test_cursor_with_its_own_constructor_has_the_transaction_and_the_settings(po
         assert ids(server) == []
         with pool.use_settings({"app.tenant": 8}):
             assert cursor.execute("select current_setting('app.tenant')").fetchone() == ("8",)
+
+
+def test_cursor_class_keeps_its_signature_and_the_new_of_a_later_base(pool):
+    class Noting:
+        def __new__(cls, conn):
+            cursor = super().__new__(cls)
+            cursor.made_for = conn
+            return cursor
+
+    class Cursor(psycopg.Cursor, Noting):
+        pass
+
+    with pool.connection() as conn:
+        assert Cursor(conn).made_for is conn
+    assert list(inspect.signature(psycopg.Cursor).parameters) == ["connection", "row_factory"]
 
 
 def test_mogrify_during_a_stream_is_not_taken_for_a_statement(pool):
