@@ -94,6 +94,8 @@ class Lock:
         self._why_lost = ""
         self._is_held = self._is_asking = False
         self._link = Link(handle.local())
+        #: How many failovers the pool had made when the lock was last known to be on its server.
+        self._failovers = 0
         self._asking = threading.RLock()
 
     def check(self) -> None:
@@ -120,6 +122,7 @@ class Lock:
         if is_shared:
             attempt = b"begin isolation level read committed; %s; %s" % (own_timeouts(local=True), attempt)
         while True:
+            self._failovers = self._count_failovers()
             link.follow_pool()
             link.connect_or_raise(within_deadline(Clock.now() + options.timeout))
             try:
@@ -184,10 +187,16 @@ class Lock:
                 self._why_lost = one_line(error)
             return
         link.pool.source.keep_checking(Clock.now() + HEARTBEAT)
-        if link.generation != (generation := link.pool.state.generation) and self._ask_present_server():
-            link.generation = generation
+        if link.generation != (generation := link.pool.state.generation):
+            # Short of a failover, a server that can't be asked is no sign of a loss.
+            failovers = self._count_failovers()
+            if self._ask_present_server(must_answer=failovers != self._failovers):
+                link.generation, self._failovers = generation, failovers
 
-    def _ask_present_server(self, must_answer: bool = False) -> bool:
+    def _count_failovers(self) -> int:
+        return self._link.pool.state.snapshot().counters.incidents["failovers"]
+
+    def _ask_present_server(self, must_answer: bool) -> bool:
         """Ask the server that the pool would connect to now. Return whether it has answered."""
         try:
             with closing(Link(self._handle.local())) as other:

@@ -439,6 +439,17 @@ def test_a_waiter_follows_the_primary(pair):
             assert waiter() == 1
 
 
+def test_a_failover_loses_the_lock_even_if_the_new_primary_cannot_be_asked(pair, no_heartbeat, monkeypatch):
+    with syncpool.FailoverPool(pair.conninfo(), check_interval=0.1) as pool:
+        with pytest.raises(LockLost), pool.lock("job") as held:
+            pair.promote()
+            until(lambda: pool.query("select 1") and pool.metrics().failovers)
+            pair.primary.stop()
+            monkeypatch.setattr(lock, "SILENCE", 0.1)
+            with pytest.raises(LockLost, match="no connection in time"):
+                held.check()
+
+
 def test_a_loss_stops_only_the_block_and_only_this_pool(make_pool, server, no_heartbeat):
     pool, other = make_pool(), make_pool()
     with pytest.raises(LockLost), pool.lock("job") as held:
