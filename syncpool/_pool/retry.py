@@ -44,6 +44,7 @@ class Attempt:
         self.level, self.scope, self._wrapper = level, scope, wrapper
         self.commits = CommitWatch()
         self.loans: dict[Any, Loan] = {}
+        self._writers = scope.writers = set()
 
     def watch(self, conn: Any) -> None:
         """Note a connection that the function is about to use."""
@@ -74,6 +75,11 @@ class Attempt:
     def may_repeat(self, error: psycopg.Error) -> bool:
         if self.scope.has_committed or self.commits.may_have_committed:
             return False
+        # The rollback has not undone a write on another loan, which its borrower is still going to commit.
+        for loan in self._writers - {*self.loans.values()}:
+            is_read_only = loan.is_read_only or loan.session.is_read_only
+            if loan.is_write_pending and loan.session.loan is loan and not is_read_only:
+                return False
         if self.has_state and self.needs_new_connection:
             return False
         if isinstance(error, ReadOnlySqlTransaction):

@@ -77,6 +77,8 @@ class Scope:
     streams: tuple[tuple[object, Scope], ...] = ()
 
     guards: tuple[Guard, ...] = ()
+    #: On the scope of `run()`: the loans that may have written in the present attempt.
+    writers: set[Any] | None = None
 
     def __init__(self, outer: Scope | None, *, is_unit: bool = False) -> None:
         self.outer = outer

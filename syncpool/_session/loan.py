@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import psycopg
 
-from .._runtime.scope import Guard, Scope, current_scope
+from .._runtime.scope import Guard, Scope, current_scope, variable
 from .._sql import reader
 from .._sql.reader import NOTHING, Change, Effects
 from .._sql.settings import affects_plans, affects_statements
@@ -156,6 +156,9 @@ class Loan:
             self.has_written = self.is_write_pending = True
             self.is_notify_pending |= effects.notifies
             self.is_procedure_pending |= effects.is_procedure
+            for scope in inner.chain() if (inner := variable.get()) else ():
+                if scope.writers is not None:
+                    scope.writers.add(self)
 
     def _is_final(self, given: object) -> bool:
         """Return whether this is the statement of `query()`, to which a tracer may have added a comment."""

@@ -161,6 +161,29 @@ def test_function_that_has_committed_is_not_run_again(pool, server, table, commi
     assert (job.calls, ids(server)) == (1, [1])
 
 
+def test_function_whose_write_is_open_on_another_loan_is_not_run_again(make_pool, server, table):
+    with make_pool().connection() as other:
+        job = Job(lambda conn: (other.execute("insert into t values (-%s)", [job.calls]), conflict(conn)))
+        with pytest.raises(errors.SerializationFailure):
+            make_pool().run(job)
+    assert ids(server) == [-1]
+
+
+def test_other_loans_that_keep_no_write_of_the_attempt_leave_the_retries(make_pool, server, table):
+    pool = make_pool(max_size=3)
+
+    def trouble(conn):
+        other.execute("select 1")
+        with pool.connection() as inner:
+            inner.execute("insert into t values (-2)")
+            conflict(conn)
+
+    with pool.connection() as other:
+        other.execute("insert into t values (-1)")
+        assert pool.run(Job(trouble)) == 2
+    assert ids(server) == [-1, 2]
+
+
 def test_transaction_block_is_a_savepoint(pool, server, table):
     job = Job(lambda conn: None)
 
