@@ -154,9 +154,9 @@ class Scope:
 
     def note_commit(self, family: object, conn: object) -> None:
         """Record that a write has been committed, or may have been."""
-        self.unit.writes[family] = Write(conn=conn)
+        write = Write(conn=conn)
         for scope in self.chain():
-            scope.has_committed = True
+            scope.has_committed, scope.unit.writes[family] = True, write
 
     def open(self, opener: object = None) -> None:
         """Make this the current scope."""

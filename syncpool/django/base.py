@@ -18,7 +18,7 @@ from django.db.backends.utils import CursorWrapper
 from .. import ConnectionPool, PoolClosed, Router
 from .._routing.router import await_write, token_for
 from .._runtime.fork import ProcessMark, process_mark
-from .._runtime.scope import Scope, SettingsBlock, Write, checked_settings
+from .._runtime.scope import Scope, SettingsBlock, Write, checked_settings, current_scope
 from .._session import holdings as state
 from .._session.connection import checkout_of, pool_of
 from . import blocks, callers, checks, config, pools, replicas, requests, retry, threads
@@ -327,8 +327,11 @@ class DatabaseWrapper(DjangoWrapper):
 
     def _last_write(self) -> Write | None:
         """Return, on a primary, what a replica must have replayed to serve this request or thread."""
-        request = requests.current_request()
-        return (request or self._own_scope).writes.get(self._family)
+        writes = (requests.current_request() or self._own_scope).writes
+        # Outside a request, a block also hears of commits through the pool, and on other threads.
+        if (scope := current_scope()) and (write := scope.unit.writes.get(self._family)):
+            writes[self._family] = max(write, writes.get(self._family, write), key=lambda each: each.at)
+        return writes.get(self._family)
 
     def _is_behind(self) -> bool:
         """Return whether a replica alias's connection was chosen before a write that it has to show."""

@@ -56,6 +56,7 @@ def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
         return None
     if asked is None:
         scope = vars(_g())[SCOPE] = Scope(outer, is_unit=True)
+        scope.writes.update(outer.unit.writes if outer else {})
         command = click.get_current_context(silent=True)
         scope.label = as_label(command.command_path) if command else None
         return scope

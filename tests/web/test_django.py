@@ -148,6 +148,16 @@ def test_a_job_reads_from_the_primary_unless_it_asks_and_then_sees_its_own_write
     run(paused, program)
 
 
+def test_a_jobs_replica_alias_sees_what_its_block_has_committed_through_the_pool(paused):
+    program = """
+        with connection.use_settings({"app.tenant": 7}):
+            assert look("replica") == STALE
+            connection.pool.query("insert into t values (1)")
+            assert look("replica") == FRESH
+    """
+    run(paused, program)
+
+
 def test_the_tenant_holds_on_the_replica_alias_and_a_write_through_the_pool_is_read(paused):
     program = """
         connection.use_settings({"app.tenant": 7})

@@ -229,3 +229,20 @@ def test_a_write_by_any_entry_point_is_read_in_its_request_and_in_the_next(worke
 def test_a_request_that_only_reads_from_the_primary_sets_no_cookie(worker):
     client = worker(lambda db: [one(db.connection, "select count(*) from t")])
     assert "Set-Cookie" not in client.get("/view").headers
+
+
+def test_app_contexts_inside_a_block_read_what_the_block_has_committed(paused, worker):
+    client = worker()
+    app, db = client.application, client.db
+    with app.app_context():
+        router = db.router
+    with router.use_settings({"app.tenant": 7}):
+        with app.app_context():
+            assert look(db) == STALE
+            write(db)
+        with router.replica() as conn:
+            assert one(conn, "select count(*) from t") == 1
+        with app.app_context():
+            assert look(db) == FRESH
+    with app.app_context():
+        assert look(db) == STALE
