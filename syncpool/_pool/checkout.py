@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -73,6 +73,8 @@ class CheckoutOptions:
     ping: bool = False
     #: The pool's options. None if the checkout is the pool's own, and takes nothing from a scope.
     pool: Options | None = None
+    #: The pools in which the caller has a place under `pattern` already. It would wait for itself there.
+    placed_in: Sequence[Options] = ()
 
 
 def within_deadline(ends_at: float) -> float:

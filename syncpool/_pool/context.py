@@ -87,13 +87,12 @@ class CheckoutContext:
 
 def _labelled(options: CheckoutOptions, unit: Scope) -> CheckoutOptions:
     """Return a checkout's options under the label of a request or job."""
-    pattern, pool = None, options.pool
+    pattern, pool, placed_in = None, options.pool, []
     if pool and pool.label_limits:
         pattern = first_match(unit.path or unit.label or "", pool.label_limits) or options.pattern
-        # A second loan that waited for a place could be waiting for the first.
         for checkout in filter(None, [checkout_of(loan()) for loan in unit.loans]):
-            is_own = checkout.thread[1] == threading.get_ident() and checkout.lender.options is pool
-            pattern = None if is_own and checkout.options.pattern == pattern else pattern
+            if checkout.thread[1] == threading.get_ident() and checkout.options.pattern == pattern:
+                placed_in.append(checkout.lender.options)
     return CheckoutOptions(
         options.timeout,
         options.leak_threshold,
@@ -103,6 +102,7 @@ def _labelled(options: CheckoutOptions, unit: Scope) -> CheckoutOptions:
         pattern,
         False,
         pool,
+        placed_in,
     )
 
 

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -96,6 +97,8 @@ class LocalPool:
             thread = self._threads.id
         except AttributeError:  # each thread is looked up once
             thread = self._threads.id = current_thread_id()
+        if self.options in options.placed_in:
+            options = replace(options, pattern=None)
         checkout = Checkout(conn, options, site, self, thread, now)
         try:
             entry = None if options.pattern else self.state.take(checkout)

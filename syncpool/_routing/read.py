@@ -72,7 +72,8 @@ class Read:
         assert status.identity is not None
         # A pool that is full, or at a label's limit, is only busy. Any other wait may be for a dead server,
         # so time is kept back.
-        is_busy = is_full or (options.pattern is not None and state.is_at_limit(options.pattern))
+        pattern = None if replica.local.options in options.placed_in else options.pattern
+        is_busy = is_full or (pattern is not None and state.is_at_limit(pattern))
         timeout = (deadline - now) / (1 if is_busy else 2)
         if after is None or is_reached(status.identity, status.lag.replayed, after):
             after = None  # there is no need to ask
@@ -82,7 +83,7 @@ class Read:
             timeout = min(timeout, MAX_PROBE_TIMEOUT)
         # `dataclasses.replace` would add a third to the cost of a plain checkout.
         options = CheckoutOptions(
-            timeout, options.leak_threshold, options.settings, options.label, options.stack, options.pattern
+            timeout, options.leak_threshold, options.settings, options.label, options.stack, pattern
         )
         try:
             conn = replica.local.acquire(replica.pool, options, site)

@@ -4,6 +4,7 @@ import psycopg
 import pytest
 from flask import Flask, abort
 
+from syncpool import PoolTimeout
 from syncpool.flask import SyncPool
 from syncpool.sqlalchemy import create_engine
 from tests.testbed.server import free_port
@@ -246,3 +247,19 @@ def test_app_contexts_inside_a_block_read_what_the_block_has_committed(paused, w
             assert look(db) == FRESH
     with app.app_context():
         assert look(db) == STALE
+
+
+def test_a_request_counts_once_under_the_limit_of_each_server(worker):
+    def view(db):
+        for first in db.router.replica, db.router.primary:
+            with first(), db.router.replica(0.5) as second:
+                assert one(second, "select pg_is_in_recovery()")
+                with pytest.raises(PoolTimeout, match=r"replica-1.*label_limits"):
+                    db.router.replica(0.05, label="view").__enter__()
+        with db.router.replica(), db.router.primary(), pytest.raises(PoolTimeout, match="label_limits"):
+            db.pool.getconn(0, label="view")
+        return "served"
+
+    client = worker(view, MAX_SIZE=3, LABEL_LIMITS={"view": 1})
+    client.application.testing = True
+    assert client.get("/view").text == "served"
