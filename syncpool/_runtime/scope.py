@@ -31,6 +31,8 @@ class Layer(NamedTuple):
     number: int
     family: object
     settings: dict[str, str]
+    #: Says whether they apply to the running code. Without it they apply to the whole scope.
+    applies: Callable[[], bool] | None = None
 
 
 class Guard(NamedTuple):
@@ -116,16 +118,19 @@ class Scope:
             for scope in self.chain()
             if not (only_open and scope.is_over)
             for layer in scope.layers.copy()  # other threads may be adding to them
-            if layer.family == family
+            if layer.family == family and (layer.applies is None or layer.applies())
         ]
         if len(layers) == 1:
             return layers[0].settings
-        return {name: value for layer in sorted(layers) for name, value in layer.settings.items()}
+        layers.sort(key=lambda layer: layer.number)
+        return {name: value for layer in layers for name, value in layer.settings.items()}
 
-    def use(self, family: object, settings: dict[str, str]) -> Layer:
+    def use(
+        self, family: object, settings: dict[str, str], applies: Callable[[], bool] | None = None
+    ) -> Layer:
         """Apply settings until this scope ends, in place of any that are in force under their names."""
         Scope.has_any_settings = True
-        self.layers.append(layer := Layer(next(_numbers), family, settings))
+        self.layers.append(layer := Layer(next(_numbers), family, settings, applies))
         return layer
 
     def guard(self, family: object, question: bytes, failure: Callable[..., Any]) -> None:

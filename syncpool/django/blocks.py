@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from contextvars import ContextVar
 
 from .._runtime.scope import Layer, Scope, SettingsBlock
@@ -9,6 +10,8 @@ from .._runtime.scope import Layer, Scope, SettingsBlock
 #: The families whose settings have been thrown away outside a request. Async code queries on another thread,
 #: and so on another wrapper, but in the same context.
 _dropped: ContextVar[frozenset[object]] = ContextVar("syncpool.django.dropped", default=frozenset())
+#: The results of the calls that this context has made in a request.
+_made: ContextVar[tuple[weakref.ref[Settings], ...]] = ContextVar("syncpool.django.made", default=())
 
 
 def check_none_dropped(family: object) -> None:
@@ -28,12 +31,17 @@ class Settings(SettingsBlock):
 
     def __del__(self) -> None:
         if self._applied:
-            self._applied[0].settle(self._applied[1])
+            request, layer = self._applied
+            request.layers.append(lasting := layer._replace(applies=None))
+            request.withdraw(layer)
+            request.settle(lasting)
         elif not self.is_used:
             _dropped.set(_dropped.get() | {self._family})
 
     def apply_to(self, request: Scope) -> None:
-        self._applied = request, request.use(self._family, self._settings)
+        """Apply the settings, but not to the request's other threads while a `with` may yet claim them."""
+        _made.set((*(each for each in _made.get() if each()), own := weakref.ref(self)))
+        self._applied = request, request.use(self._family, self._settings, lambda: own in _made.get())
 
     def _claim(self) -> None:
         super()._claim()

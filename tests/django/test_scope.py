@@ -332,3 +332,50 @@ def test_async_job_hears_that_its_settings_need_a_block(server):
         assert "needs a `with`" in str(error) and after == "postgres/"
     """
     run(server, program)
+
+
+def test_block_that_one_thread_is_about_to_enter_reaches_no_other_thread_of_the_request(server):
+    program = """
+        from concurrent.futures import ThreadPoolExecutor
+        from contextvars import copy_context
+
+        @route("")
+        def view(request):
+            with ThreadPoolExecutor(1) as executor:
+                context = copy_context()
+                def in_thread(*call):
+                    return executor.submit(context.run, *call).result()
+
+                connection.use_settings({"app.tenant": 1})
+                seen = [in_thread(who)]
+                block = in_thread(connection.use_settings, {"app.tenant": 2})  # its `with` has yet to enter
+                seen.append(who())
+                in_thread(block.__enter__)
+                seen += [in_thread(who), who()]
+                in_thread(block.__exit__)
+            return HttpResponse(" ".join(seen))
+
+        assert request("GET", "/").body == "postgres/1 postgres/1 postgres/2 postgres/1"
+    """
+    run(server, program)
+
+
+def test_settings_whose_result_is_kept_hold_for_the_view_and_its_stream(server):
+    program = """
+        def middleware(get_response):
+            def call(request):
+                request.kept = connection.use_settings({"app.tenant": 7})
+                return get_response(request)
+            return call
+
+        @route("")
+        async def view(request):
+            first = await sync_to_async(who)()
+            return StreamingHttpResponse(f"{first} {who()}" for _ in "x")
+
+        async def under_asgi():
+            return await sync_to_async(body)(await AsyncClient().get("/"))
+
+        assert request("GET", "/").body == asyncio.run(under_asgi()) == "postgres/7 postgres/7"
+    """
+    run(server, program, MIDDLEWARE=["__main__.middleware"])
