@@ -84,7 +84,12 @@ def is_goodbye(error: psycopg.Error) -> bool:
     """Return whether the server, or a pooler that has lost it, hangs up after this error."""
     if severity := error.diag.severity_nonlocalized:
         return severity in ("FATAL", "PANIC")
-    return error.diag.severity == "FATAL" or (error.sqlstate or "").startswith("08")
+    return error.diag.severity == "FATAL" or (error.sqlstate or "").startswith("08") or is_of_pgpool(error)
+
+
+def is_of_pgpool(error: psycopg.Error) -> bool:
+    """Return whether Pgpool-II has failed to reach its server, which it reports as an internal error."""
+    return error.diag.source_file == "pool_stream.c"
 
 
 def is_verdict(error: psycopg.Error) -> bool:

@@ -379,6 +379,8 @@ def raise_for_loss(conn: Any, loan: Loan, error: psycopg.Error) -> None:
         raise deadline.exceeded(loan, limit, f"the loan was cut: {deadline.CUT_DETAIL}") from error
     if reason in (CloseReason.CUT, CloseReason.UNRESPONSIVE):
         raise psycopg.OperationalError(f"the pool ended this loan: {session.close_detail}") from error
+    if outcome.is_of_pgpool(error):
+        raise psycopg.OperationalError(f"Pgpool-II has lost the server: {error}") from error
 
 
 def _end_wrap(conn: Any, loan: Loan) -> Exchange[None]:

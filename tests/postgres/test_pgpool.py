@@ -1,15 +1,17 @@
 """Behind a real Pgpool-II, over a primary and its standby."""
 
+import copy
 import json
 import subprocess
 import sys
 
+import psycopg
 import pytest
 
 from syncpool import ConnectionPool, ConnectionRejected, FailoverPool, Router
 from tests.testbed import Pair, PgBouncer, Pgpool, Relay, new_local_server
 
-from ..helpers import ROOT, closes, one, until
+from ..helpers import ROOT, closes, ids, one, until
 
 MODES = [None, "session", "transaction"]
 REFUSAL = "Pgpool-II is in the path.*load_balance_mode = off"
@@ -200,3 +202,20 @@ def test_doctor_names_pgpool_and_advises_no_pooler_mode(cluster, balancing):
     assert "load_balance_mode = off" in finding["remedy"] and "pooler=" not in finding["remedy"]
     with Pgpool(*cluster.servers, load_balance_mode="off") as safe:
         assert diagnose(safe)["status"] == "ok"
+
+
+def test_server_that_pgpool_loses_is_a_lost_connection_which_run_tries_again(server, relay, table):
+    behind_relay, errors = copy.copy(server), []
+    behind_relay.port = relay.port
+
+    def insert(conn):
+        try:
+            conn.execute("insert into t values (1)")
+        except psycopg.Error as error:
+            errors.append(type(error))
+            raise
+
+    with Pgpool(behind_relay) as pgpool, ConnectionPool(pgpool.conninfo()) as pool:
+        relay.drop_after = b"insert into t"
+        pool.run(insert)
+    assert (errors, ids(server)) == ([psycopg.OperationalError], [1])
