@@ -12,8 +12,10 @@ from typing import NoReturn, TypeVar
 import psycopg
 
 from .._connect import path
+from .._connect.naming import signed
 from .._connect.side import SideConnection
 from .._connect.target import CONNECT_TIMEOUT
+from .._pool.checkout import binding_deadline
 from .._pool.local import LocalPool
 from .._pool.records import Attempt
 from .._runtime import fork, gevent, threads
@@ -91,9 +93,9 @@ class Link:
     def connect_or_raise(self, deadline: float) -> None:
         if not self.connect(deadline):
             why = one_line(self.error) if self.error else "a connect is still under way"
-            raise PoolTimeout(
-                f"pool {self.pool.reporter.name!r}: no connection in time: {why}"
-            ) from self.error
+            when = "before the deadline" if binding_deadline(Clock.now()) else "in time"
+            message = f"pool {self.pool.reporter.name!r}: no connection {when}: {why}"
+            raise PoolTimeout(signed(message)) from self.error
 
     def ask(self, question: Callable[[Session], _Answer]) -> _Answer:
         """Return what `question` makes of the connection. If that raises, the connection has been closed."""

@@ -27,7 +27,7 @@ from .._runtime.clock import Clock
 from .._runtime.locks import is_held, new_lock
 from .._session import protocol
 from .._session.session import Session
-from ..errors import one_line
+from ..errors import DeadlineExceeded, one_line
 from .link import SILENCE, Link
 
 if TYPE_CHECKING:
@@ -84,8 +84,10 @@ class Listener:
         :param stop_after: Stop after this many notifications.
         :raises ~syncpool.ConnectionRejected: If the server refuses to let it connect again.
         :raises ~syncpool.PoolClosed: If the pool has been closed.
+        :raises ~syncpool.DeadlineExceeded: If the caller's deadline passes before `timeout`.
         """
-        ends_at = within_deadline(Clock.now() + checked.seconds_or_never("timeout", timeout))
+        times_out_at = Clock.now() + checked.seconds_or_never("timeout", timeout)
+        ends_at = within_deadline(times_out_at)
         left = math.inf if stop_after is None else stop_after
         may_read = True
         while left > 0 and not self._is_closed:
@@ -98,8 +100,10 @@ class Listener:
             if note is not None:
                 left -= 1
                 yield note
-            elif Clock.now() >= ends_at:
+            elif Clock.now() >= times_out_at:
                 return
+            elif Clock.now() >= ends_at:
+                raise DeadlineExceeded("the deadline has passed, so the wait for notifications has ended")
             may_read = Clock.now() < ends_at
 
     def close(self) -> None:

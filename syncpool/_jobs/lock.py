@@ -17,7 +17,7 @@ from .._pool.handle import PoolHandle
 from .._runtime.clock import Clock
 from .._runtime.scope import Scope, current_scope
 from .._runtime.worker import Worker
-from ..errors import LockLost, LockUnavailable, one_line
+from ..errors import LockLost, LockUnavailable, PoolClosed, one_line
 from .link import SILENCE, Link, own_timeouts
 
 #: How often the lock's connection is asked, which also keeps proxies from taking it for idle.
@@ -186,7 +186,8 @@ class Lock:
             if link.pool.is_current_process():  # under gevent, a question can go on in a forked child
                 self._why_lost = one_line(error)
             return
-        link.pool.source.keep_checking(Clock.now() + HEARTBEAT)
+        with suppress(PoolClosed):  # the lock outlasts its pool
+            link.pool.source.keep_checking(Clock.now() + HEARTBEAT)
         if link.generation != (generation := link.pool.state.generation):
             # Short of a failover, a server that can't be asked is no sign of a loss.
             failovers = self._count_failovers()

@@ -157,6 +157,14 @@ def test_a_refused_login_or_a_closed_pool_reaches_the_reader(make_pool, server, 
             payloads(listener)
 
 
+def test_a_deadline_ends_the_wait_with_an_error_and_the_listener_goes_on(pool, server):
+    with pool.listen("jobs", on_reconnect=pytest.fail) as listener:
+        with syncpool.deadline(0.05), pytest.raises(syncpool.DeadlineExceeded):
+            list(listener.notifies())
+        notify(server, "later")
+        assert payloads(listener) == ["later"]
+
+
 def test_a_closed_pool_reaches_a_reader_that_has_a_direct_address(pool, server):
     with pool.listen("jobs", conninfo=f"host={server.host} port={server.port}") as listener:
         pool.close()

@@ -499,6 +499,22 @@ def test_replacing_the_pools_connections_loses_no_lock(pool, server):
     assert ids(server) == [1]
 
 
+@pytest.mark.parametrize("kind", [syncpool.ConnectionPool, syncpool.FailoverPool, syncpool.Router])
+def test_closing_the_pool_loses_no_lock(server, kind):
+    made = kind(server.conninfo())
+    with getattr(made, "pool", made).lock("job") as held:
+        made.close()
+        held.check()
+        assert len(holders(server)) == 1
+
+
+def test_a_deadline_that_leaves_no_time_to_connect_is_named(make_pool, relay):
+    relay.hang_new = True
+    with pytest.raises(syncpool.PoolTimeout, match="before the deadline"), syncpool.deadline(0):
+        make_pool(relay.conninfo).lock("job").__enter__()
+    relay.thaw()
+
+
 def test_a_pooler_that_the_pool_is_not_told_of_is_refused(make_pool, server):
     with PgBouncer(server) as bouncer, make_pool(bouncer.conninfo()) as pool:
         with pytest.raises(syncpool.ConnectionRejected, match="pooler="), pool.lock("job"):
