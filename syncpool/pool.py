@@ -28,7 +28,7 @@ from ._pool.local import LocalPool
 from ._pool.reporter import Reporter
 from ._pool.source import FixedSource, SourceFactory
 from ._pool.stats import Health, Stats
-from ._runtime.scope import SettingsBlock
+from ._runtime.blocks import SettingsBlock
 from ._session.connection import PooledConnection, pool_of
 from ._session.holdings import is_in_transaction
 from ._session.query import ask, run_query

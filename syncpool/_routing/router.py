@@ -23,9 +23,10 @@ from .._failover.pool import FailoverPool
 from .._pool.checkout import POOL_DEFAULT, CheckoutOptions, binding_deadline, calling_frame, within_deadline
 from .._pool.context import CheckoutContext
 from .._pool.refusals import pool_closed
+from .._runtime.blocks import SettingsBlock
 from .._runtime.clock import Clock
 from .._runtime.fork import PerProcess
-from .._runtime.scope import SettingsBlock, Write, current_scope
+from .._runtime.scope import Write, current_scope
 from .._session.connection import checkout_of, is_in_use, pool_of
 from ..errors import NoReplica, PoolTimeout
 from ..events import Listener

@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from .._config import options as checked
+from .blocks import around_calls
 from .clock import Clock
-from .scope import around_calls
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

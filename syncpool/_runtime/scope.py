@@ -5,22 +5,14 @@ A *family* is any object that stands for one database: a pool, a router's pools,
 
 from __future__ import annotations
 
-import functools
-import inspect
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
-from .._config import options as checked
-from .._sql.settings import normalized
 from .clock import Clock
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 
 _numbers = itertools.count()
 
@@ -194,80 +186,3 @@ finders: list[Callable[[Scope | None], Scope | None]] = []
 
 def current_scope() -> Scope | None:
     return finders[0](variable.get()) if finders else variable.get()
-
-
-def checked_settings(settings: object) -> dict[str, str]:
-    """Return a user's settings as text, under names that can be compared. Raises if one can't work."""
-    return normalized(checked.session_settings(settings))
-
-
-class SettingsBlock:
-    """What `use_settings` returns: a context manager and a decorator. Threads may share one."""
-
-    #: True until it has been given settings that are good.
-    is_used = True
-
-    def __init__(self, family: object, settings: object) -> None:
-        self._family, self._settings = family, checked_settings(settings)
-        self.is_used = False
-
-    def __del__(self) -> None:
-        if not self.is_used:
-            message = "use_settings() had no effect: use it in a `with` statement, or as a decorator"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-    def __enter__(self) -> None:
-        self._claim()
-        scope = Scope(current_scope())
-        scope.use(self._family, self._settings)
-        scope.open(self)
-
-    def __exit__(self, *exc_info: object) -> None:
-        scope = variable.get()
-        while scope is not None and (scope.opener is not self or scope.is_over):
-            scope = scope.previous
-        if scope is not None:
-            scope.close()
-
-    def __call__(self, function: _Function) -> _Function:
-        """Return a function that runs `function` inside this block."""
-        self._claim()
-        return around_calls(self, function, "use_settings", _note_stream)
-
-    def _claim(self) -> None:
-        self.is_used = True
-
-
-def _note_stream(result: object) -> object:
-    """Note a result that may be a view's streamed response, which has to keep the block's settings."""
-    response = result[0] if type(result) is tuple and result else result
-    is_stream = inspect.isgenerator(response) or any(
-        hasattr(type(response), name) for name in ("streaming", "is_streamed")
-    )
-    if is_stream and (scope := variable.get()) and scope.unit.is_request:
-        scope.unit.streams += ((response, scope),)
-    return result
-
-
-def around_calls(
-    block: Any, function: _Function, name: str, then: Callable[[Any], Any] = lambda result: result
-) -> _Function:
-    """Return a function that runs `function`, and `then`, inside a block that errors call `name`."""
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError(
-            f"{name}() can't decorate a generator, whose body runs after the call has returned: "
-            f"put `with {name}(...):` around the loop that reads it"
-        )
-    if inspect.isclass(function) or not callable(function):
-        raise TypeError(f"{name}() decorates a function or a method, not {function!r}")
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with block:
-            return then(function(*args, **kwargs))
-
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
-        with block:
-            return then(await function(*args, **kwargs))
-
-    wrapper = call_async if inspect.iscoroutinefunction(function) else call
-    return cast(_Function, functools.wraps(function)(wrapper))

@@ -1,21 +1,17 @@
-"""What Flask and Django do alike with a request's scope: its stream, its cookies and its 503."""
+"""What Flask and Django do alike with a request's scope: its label, its cookies and its 503."""
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from .. import DeadlineExceeded, NoReplica, PoolTimeout, Router, TooManyRequests
 from .._config.options import MAX_NAME_LENGTH
 from .._routing.router import token_for
-from .._runtime.scope import Scope, Write, variable
-
-_Chunk = TypeVar("_Chunk")
+from .._runtime.scope import Scope, Write
 
 _OVERLOAD_ERRORS = (DeadlineExceeded, NoReplica, PoolTimeout, TooManyRequests)
 _IDEMPOTENT = ("GET", "HEAD", "OPTIONS", "PUT", "DELETE", "TRACE")
-_END: Any = object()
 
 
 def as_label(text: str | None) -> str | None:
@@ -51,38 +47,3 @@ def give_cookie(
     """Have the user's later requests show a write."""
     if found := token_for(router, write):
         set_cookie(name, found[0], max_age=found[1], httponly=True, **flags)
-
-
-class Stream:
-    """Runs the body of a response in its request's scope, on whichever thread, and nothing between chunks."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope: Scope | None = scope
-
-    @contextmanager
-    def resumed(self) -> Iterator[None]:
-        outside = variable.get()
-        variable.set(self._scope)
-        try:
-            yield
-        finally:
-            self._scope = variable.get()  # the body may have a block open
-            variable.set(outside)
-
-    def chunks(self, body: Iterable[_Chunk]) -> Iterator[_Chunk]:
-        chunks = iter(body)
-        while True:
-            with self.resumed():
-                chunk = next(chunks, _END)
-            if chunk is _END:
-                return
-            yield chunk
-
-    async def async_chunks(self, body: AsyncIterable[_Chunk]) -> AsyncIterator[_Chunk]:
-        chunks = aiter(body)
-        while True:
-            with self.resumed():
-                chunk = await anext(chunks, _END)
-            if chunk is _END:
-                return
-            yield chunk

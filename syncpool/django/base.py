@@ -17,8 +17,9 @@ from django.db.backends.utils import CursorWrapper
 
 from .. import ConnectionPool, PoolClosed, Router
 from .._routing.router import await_write, token_for
+from .._runtime.blocks import SettingsBlock, checked_settings
 from .._runtime.fork import ProcessMark, process_mark
-from .._runtime.scope import Scope, SettingsBlock, Write, checked_settings, current_scope
+from .._runtime.scope import Scope, Write, current_scope
 from .._session import holdings as state
 from .._session.connection import checkout_of, pool_of
 from . import blocks, callers, checks, config, pools, replicas, requests, retry, threads

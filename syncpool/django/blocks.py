@@ -5,7 +5,8 @@ from __future__ import annotations
 import weakref
 from contextvars import ContextVar
 
-from .._runtime.scope import Layer, Scope, SettingsBlock
+from .._runtime.blocks import SettingsBlock
+from .._runtime.scope import Layer, Scope
 
 #: The families whose settings have been thrown away outside a request. Async code queries on another thread,
 #: and so on another wrapper, but in the same context.

@@ -27,9 +27,10 @@ from .._config.text import parse_deadline
 from .._pool.context import relabel
 from .._runtime.deadlines import Limit, current_limit
 from .._runtime.scope import Scope, current_scope
+from .._runtime.streams import Stream
 from .._session import holdings as state
 from .._web.deadlines import deadline_of_view, replace_deadlines
-from .._web.requests import Stream, as_label, give_cookie, own_write, take_cookie
+from .._web.requests import as_label, give_cookie, own_write, take_cookie
 from . import callers, replicas, threads
 
 

@@ -14,7 +14,7 @@ from .. import ConnectionPool, Router
 from .._pool.checkout import calling_frame
 from .._pool.context import roll_back_and_return
 from .._pool.sandbox import Sandbox
-from .._runtime.scope import checked_settings
+from .._runtime.blocks import checked_settings
 from .._session import holdings as state
 from ..pool import checkout_context
 from . import deadlines, hooks

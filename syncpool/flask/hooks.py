@@ -17,8 +17,9 @@ from werkzeug.wsgi import ClosingIterator
 
 from .._routing.router import token_for
 from .._runtime.scope import finders
+from .._runtime.streams import Stream
 from .._session.connection import loan_of, pool_of
-from .._web.requests import Stream, give_cookie, is_shed, own_write, retry_headers
+from .._web.requests import give_cookie, is_shed, own_write, retry_headers
 from .loans import LOANS, SCOPE, Connection, Loans, context_notes, current_loans, find_scope
 
 

@@ -1,6 +1,6 @@
 """A full pool gives a 503, and a streaming response holds no connection that it doesn't need."""
 
-from .helpers import database, run_django
+from .helpers import STOCK, database, run_django
 
 
 def test_overload_is_a_503_from_a_view_or_a_later_middleware(server):
@@ -86,3 +86,20 @@ def test_a_stream_keeps_its_connection_only_for_an_open_iterator_or_transaction(
         assert chunks_and_loans("/events") == "1:1 2:1 3:1 3:1 end:0"
     """
     run_django(program, database(server), MIDDLEWARE=["syncpool.django.middleware.StreamingMiddleware"])
+
+
+def test_decorator_of_a_plain_pool_covers_a_stream_in_a_project_without_the_app(server):
+    program = f"""
+        import asyncio, syncpool
+        from django.http import StreamingHttpResponse
+        pool = syncpool.ConnectionPool({server.conninfo()!r})
+        def body():
+            yield pool.query("show app.tenant")[0][0]
+        async def async_body():
+            yield next(body())
+        async def read(response):
+            return [chunk async for chunk in response]
+        view = pool.use_settings({{"app.tenant": 7}})(lambda make: StreamingHttpResponse(make()))
+        print(list(view(body)), asyncio.run(read(view(async_body))))
+    """
+    assert run_django(program, database(server, ENGINE=STOCK)).strip() == "[b'7'] [b'7']"

@@ -369,3 +369,33 @@ def test_tenant_that_is_set_after_many_other_calls_reaches_the_stream(make):
         return stream_with_context(one(db.connection, WHO) for _ in "x")
 
     assert app.test_client().get("/").text == "postgres/7"
+
+
+@pytest.mark.parametrize(
+    "respond",
+    [
+        lambda body: body,
+        lambda body: (body, 200),
+        flask.Response,
+        lambda body: flask.Response(flask.stream_with_context(body)),
+    ],
+    ids=["generator", "tuple", "response", "with context"],
+)
+def test_decorator_covers_a_stream_in_an_app_without_the_extension(pool, respond):
+    app, seen = flask.Flask(__name__), []
+
+    def tenant():
+        return pool.query("select current_setting('app.tenant', true)")[0][0]
+
+    def body():
+        try:
+            while True:
+                yield tenant()
+        finally:
+            seen.append(tenant())
+
+    app.add_url_rule("/", "view", pool.use_settings({"app.tenant": 7})(lambda: respond(body())))
+    with app.test_client().get("/") as response:
+        chunks = response.iter_encoded()
+        seen += [next(chunks), tenant(), next(chunks)]
+    assert seen == [b"7", "", b"7", "7"]

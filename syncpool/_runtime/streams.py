@@ -1,0 +1,76 @@
+"""Carries a scope into the body of a response, which runs after its view has returned."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from .scope import Scope, variable
+
+_Chunk = TypeVar("_Chunk")
+_END: Any = object()
+
+
+class Stream:
+    """Runs the body of a response in a scope, on whichever thread, and nothing between chunks."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope: Scope | None = scope
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        outside = variable.get()
+        variable.set(self._scope)
+        try:
+            yield
+        finally:
+            self._scope = variable.get()  # the body may have a block open
+            variable.set(outside)
+
+    def chunks(self, body: Iterable[_Chunk]) -> Iterator[_Chunk]:
+        chunks = iter(body)
+        while True:
+            with self.resumed():
+                chunk = next(chunks, _END)
+            if chunk is _END:
+                return
+            yield chunk
+
+    def closing(self, body: Generator[_Chunk, Any, Any]) -> Iterator[_Chunk]:
+        """Like `chunks`, and close the body in the scope too."""
+        try:
+            yield from self.chunks(body)
+        finally:
+            with self.resumed():
+                body.close()
+
+    async def async_chunks(self, body: AsyncIterable[_Chunk]) -> AsyncIterator[_Chunk]:
+        chunks = aiter(body)
+        while True:
+            with self.resumed():
+                chunk = await anext(chunks, _END)
+            if chunk is _END:
+                return
+            yield chunk
+
+
+def follow_stream(result: Any) -> Any:
+    """Return a function's result. If that streams, it will do so in the present scope."""
+    response = result[0] if type(result) is tuple and result else result
+    is_generator = inspect.isgenerator(response)
+    is_response = hasattr(type(response), "streaming") or hasattr(type(response), "is_streamed")
+    if not (is_generator or is_response) or (scope := variable.get()) is None:
+        return result
+    stream = Stream(scope)
+    if scope.unit.is_request:  # the integration runs the stream, and closes it too
+        scope.unit.streams += ((response, scope),)
+    elif is_generator:
+        return stream.closing(result) if result is response else (stream.closing(response), *result[1:])
+    elif inspect.isgenerator(getattr(response, "response", None)):  # Werkzeug's
+        response.response = stream.closing(response.response)
+    elif getattr(response, "streaming", False) and getattr(response, "file_to_stream", None) is None:
+        wrap: Any = stream.async_chunks if response.is_async else stream.chunks  # Django's
+        response.streaming_content = wrap(response.streaming_content)
+    return result
