@@ -27,7 +27,7 @@ from .borrower import Borrower, check_label_limit
 from .crew import Crew
 from .customer import Customer
 from .shop import Shop
-from .terms import DIRECT, MAX_SIZE, PATIENCE, REPORT, TIMEOUT, Census, Job, Receipt
+from .terms import DIRECT, GEVENT, MAX_SIZE, PATIENCE, REPORT, TIMEOUT, Census, Job, Receipt
 
 _TICK = 0.05
 
@@ -116,8 +116,9 @@ def census() -> Census:
                 loans += 1
         time.sleep(0.1)  # leaves the requests that came with this one to the other workers
         me = psutil.Process()
-        threads = max(me.num_threads(), threading.active_count())  # the latter counts greenlets
-        return Census(loans, threads, me.num_fds(), sys.getallocatedblocks(), me.memory_info().rss)
+        names = tuple(sorted(thread.name for thread in threading.enumerate()))  # greenlets among them
+        threads = len(names) if GEVENT else me.num_threads()  # gevent keeps up to ten for name lookups
+        return Census(loans, threads, me.num_fds(), sys.getallocatedblocks(), me.memory_info().rss, names)
 
 
 def application(environ: dict[str, Any], start_response: Callable[..., object]) -> list[bytes]:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from .faults import Stage, backends
 from .terms import MAX_SIZE, PATIENCE, WORKERS, Census, Stuck
 
-#: Growth that is no leak: a check of the servers may be under way, and caches fill. The pool keeps ten
-#: minutes of readings of its load, which come to about 8,000 blocks with their long loans.
-ALLOWANCE = {"threads": 1, "descriptors": 2, "blocks": 15_000, "resident": 24 << 20}
+#: Growth that is no leak: a check of the servers may be under way, and caches fill. Each of two pools keeps
+#: ten minutes of readings of its load, which come to as many as 8,000 blocks with their long loans.
+ALLOWANCE = {"threads": 1, "descriptors": 2, "blocks": 19_000, "resident": 24 << 20}
 #: A worker's lock and listener have one each, its router six, its Django alias nine and its engine three.
 _OTHERS = 20
 #: Each worker has its pool, a connection to the standby, and those. Their parent has no more than a worker.
@@ -73,4 +73,5 @@ def excess(before: Levels, after: Levels) -> Iterator[tuple[str, str]]:
             old, new = getattr(before.workers[pid], name), getattr(census, name)
             if new > old + allowance:
                 check = "memory" if name in ("blocks", "resident") else name
-                yield check, f"worker {pid}: {name} went from {old:,} to {new:,}"
+                which = f": {', '.join(census.thread_names)}" * (name == "threads")
+                yield check, f"worker {pid}: {name} went from {old:,} to {new:,}{which}"

@@ -124,3 +124,4 @@ class Census:
     #: Blocks that Python's allocator has out, which shows a small leak long before `resident` does.
     blocks: int
     resident: int
+    thread_names: tuple[str, ...] = ()
