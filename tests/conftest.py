@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import shutil
 import threading
 import time
 
@@ -21,6 +22,8 @@ freezegun.configure(extend_ignore_list=["testcontainers"])
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 servers.SCRAM_ROUNDS = 1  # at the default, hashing passwords takes a tenth of the suite's time
+if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 << 30:  # copies are cheaper there
+    servers.FOLDER = "/dev/shm"
 
 
 def pytest_addoption(parser):

@@ -31,10 +31,11 @@ os.fstat = fstat_without_inodes
 
 def until(condition, patience=PATIENCE):
     """Wait for `condition()` to be true, and give its value."""
-    deadline = time.perf_counter() + patience
+    deadline, pause = time.perf_counter() + patience, 0.005
     while not (value := condition()):
         assert time.perf_counter() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        time.sleep(pause)
+        pause = min(1.1 * pause, 0.025)  # many conditions log in to a server, which is costly in a long wait
     return value
 
 

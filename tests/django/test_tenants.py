@@ -6,6 +6,7 @@ from .helpers import database, run_django
 
 
 @pytest.mark.parametrize("options", [{}, {"failover": True}], ids=["ConnectionPool", "FailoverPool"])
+@pytest.mark.slow
 def test_200_aliases_are_served_by_a_role_with_40_connections(server, role, options):
     source = """
         for alias in connections:

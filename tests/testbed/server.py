@@ -34,6 +34,8 @@ SETTINGS = {
 }
 #: How often a login hashes the superuser's password. This is PostgreSQL's default, which the tests lower.
 SCRAM_ROUNDS = 4096
+#: Where servers keep their files. A private TMPDIR may be closed to the user that they run as.
+FOLDER = "/tmp"
 
 
 class Server(ABC):
@@ -87,8 +89,7 @@ class LocalServer(Server):
     def __init__(self, programs: Path) -> None:
         super().__init__()
         self.programs = programs
-        # Under /tmp, since a private TMPDIR may be closed to the user that the server runs as.
-        self.home = Path(tempfile.mkdtemp(prefix="syncpool-", dir="/tmp"))
+        self.home = Path(tempfile.mkdtemp(prefix="syncpool-", dir=FOLDER))
         self.data = self.home / "data"
         if user := unprivileged():
             shutil.chown(self.home, user["user"], user["group"])
