@@ -23,8 +23,13 @@ class Layer(NamedTuple):
     number: int
     family: object
     settings: dict[str, str]
-    #: Says whether they apply to the running code. Without it they apply to the whole scope.
-    applies: Callable[[], bool] | None = None
+    #: It is from a `Call`, which may have been made on any thread or task.
+    is_call: bool = False
+
+    def hides(self, other: Layer) -> bool:
+        """Return whether this layer leaves nothing of the other in force."""
+        is_later = self.number > other.number and self.family == other.family
+        return is_later and other.settings.keys() <= self.settings.keys()
 
 
 class Guard(NamedTuple):
@@ -103,46 +108,42 @@ class Scope:
             scopes.append(outer)
         return iter(scopes)
 
-    def settings_for(self, family: object, *, only_open: bool = False) -> dict[str, str]:
-        """Return the settings in force. With `only_open`, those of a scope that has ended don't count."""
-        layers = [
-            layer
-            for scope in self.chain()
-            if not (only_open and scope.is_over)
-            for layer in scope.layers.copy()  # other threads may be adding to them
-            if layer.family == family and (layer.applies is None or layer.applies())
-        ]
+    def settings_for(self, family: object, *, is_handed_on: bool = False) -> dict[str, str]:
+        """Return the settings of the running code. Another context's `Call` overrides none of its own.
+
+        If a connection `is_handed_on`, they are for its origin, where a scope that has ended doesn't count.
+        """
+        layers: list[Layer] = []
+        calls, own = () if is_handed_on else own_calls.get(), set[str]()
+        for scope in self.chain():
+            found = [call.layer for call in calls if call.scope() is scope and call.layer.family == family]
+            for layer in found:
+                own.update(layer.settings)
+            # This is a copy, since other threads may be adding to them.
+            for layer in () if is_handed_on and scope.is_over else scope.layers.copy():
+                if layer.family != family:
+                    continue
+                if is_handed_on or not layer.is_call:
+                    found.append(layer)
+                elif rest := {name: value for name, value in layer.settings.items() if name not in own}:
+                    found.append(layer._replace(settings=rest))
+            for layer in found:
+                own.update(layer.settings)
+            layers += found
         if len(layers) == 1:
             return layers[0].settings
         layers.sort(key=lambda layer: layer.number)
         return {name: value for layer in layers for name, value in layer.settings.items()}
 
-    def use(
-        self, family: object, settings: dict[str, str], applies: Callable[[], bool] | None = None
-    ) -> Layer:
+    def use(self, family: object, settings: dict[str, str]) -> None:
         """Apply settings until this scope ends, in place of any that are in force under their names."""
         Scope.has_any_settings = True
-        self.layers.append(layer := Layer(next(_numbers), family, settings, applies))
-        return layer
+        self.layers.append(Layer(next(_numbers), family, settings))
 
     def guard(self, family: object, question: bytes, failure: Callable[..., Any]) -> None:
         """Have each commit inside this scope make sure of a lock first."""
         Scope.has_any_guards = True
         self.guards += (Guard(family, question, failure),)
-
-    def withdraw(self, layer: Layer) -> None:
-        with suppress(ValueError):
-            self.layers.remove(layer)
-
-    def settle(self, layer: Layer) -> None:
-        """Drop the layers that this one hides for good, so that a loop over tenants piles none up."""
-        for other in self.layers.copy():
-            if (
-                other.number < layer.number
-                and other.family == layer.family
-                and other.settings.keys() <= layer.settings.keys()
-            ):
-                self.withdraw(other)
 
     def scope_of_stream(self, *parts: object) -> Scope | None:
         """Return the block in whose function a response, or its body, was made."""
@@ -179,6 +180,39 @@ class Scope:
             self.finishers.pop()()
 
 
+class Call:
+    """Settings for the rest of a request or job, which its threads and tasks may each give at the same time.
+
+    They apply at once in the caller's context, and in later copies of that. After `share` they apply in the
+    scope's other contexts too, under each name that those haven't set for themselves.
+    """
+
+    def __init__(self, scope: Scope, family: object, settings: dict[str, str]) -> None:
+        Scope.has_any_settings = True
+        #: A thread's context outlasts its requests.
+        self.scope: Callable[[], Scope | None] = weakref.ref(scope)
+        self.layer = Layer(next(_numbers), family, settings, is_call=True)
+        # A thread may outlast its request too.
+        live = [c for c in own_calls.get() if (s := c.scope()) and (not s.is_over or s in scope.chain())]
+        own_calls.set((*live, self))
+
+    def withdraw(self) -> None:
+        self.scope = lambda: None
+
+    def share(self) -> None:
+        """Make the settings last. Those that they hide are dropped, or a loop would pile them up."""
+        if (scope := self.scope()) is None:
+            return
+        scope.layers.append(self.layer)
+        for other in filter(self.layer.hides, scope.layers.copy()):
+            with suppress(ValueError):  # another thread has dropped it
+                scope.layers.remove(other)
+        if self in (calls := own_calls.get()):
+            own_calls.set(tuple(c for c in calls if not (c.scope() is scope and self.layer.hides(c.layer))))
+
+
+#: The calls that the running context has made, or had when it was copied.
+own_calls: ContextVar[tuple[Call, ...]] = ContextVar("syncpool.calls", default=())
 variable: ContextVar[Scope | None] = ContextVar("syncpool.scope", default=None)
 #: Set by a framework that keeps its requests' scopes by itself. It is given what `variable` holds.
 finders: list[Callable[[Scope | None], Scope | None]] = []

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, I
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from .scope import Scope, variable
+from .scope import Scope, own_calls, variable
 
 _Chunk = TypeVar("_Chunk")
 _END: Any = object()
@@ -18,16 +18,19 @@ class Stream:
 
     def __init__(self, scope: Scope) -> None:
         self._scope: Scope | None = scope
+        self._calls = own_calls.get()
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        outside = variable.get()
+        outside, calls = variable.get(), own_calls.get()
         variable.set(self._scope)
+        own_calls.set(self._calls)
         try:
             yield
         finally:
-            self._scope = variable.get()  # the body may have a block open
+            self._scope, self._calls = variable.get(), own_calls.get()  # the body may have a block open
             variable.set(outside)
+            own_calls.set(calls)
 
     def chunks(self, body: Iterable[_Chunk]) -> Iterator[_Chunk]:
         chunks = iter(body)

@@ -39,7 +39,7 @@ def follow(loan: Any) -> Sequence[bytes]:
     if origin not in (None, scope) and not (
         scope and scope.unit.is_request and scope.unit is not origin.unit
     ):
-        wanted = {**origin.settings_for(family, only_open=True), **wanted}
+        wanted = {**origin.settings_for(family, is_handed_on=True), **wanted}
     if own := loan.own_settings:
         # The loan's own settings prevail over the blocks that were open at its checkout, not later ones.
         later = {name: value for name, value in wanted.items() if loan.first_settings.get(name) != value}

@@ -15,6 +15,7 @@ from .._pool.checkout import calling_frame
 from .._pool.context import roll_back_and_return
 from .._pool.sandbox import Sandbox
 from .._runtime.blocks import checked_settings
+from .._runtime.scope import Call
 from .._session import holdings as state
 from ..pool import checkout_context
 from . import deadlines, hooks
@@ -140,8 +141,7 @@ class SyncPool:
 
         :param settings: Names and values, such as ``{"app.tenant": 7}``. Calls add up.
         """
-        scope = self._loans().own_scope
-        scope.settle(scope.use(self._database().family, checked_settings(settings)))
+        Call(self._loans().own_scope, self._database().family, checked_settings(settings)).share()
 
     @contextmanager
     def rolled_back(self, app: Flask | None = None) -> Iterator[None]:

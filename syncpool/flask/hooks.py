@@ -16,11 +16,11 @@ from werkzeug.exceptions import HTTPException, InternalServerError, ServiceUnava
 from werkzeug.wsgi import ClosingIterator
 
 from .._routing.router import token_for
-from .._runtime.scope import finders
+from .._runtime.scope import current_scope, finders
 from .._runtime.streams import Stream
 from .._session.connection import loan_of, pool_of
 from .._web.requests import give_cookie, is_shed, own_write, retry_headers
-from .loans import LOANS, SCOPE, Connection, Loans, context_notes, current_loans, find_scope
+from .loans import AROUND, LOANS, SCOPE, Connection, Loans, context_notes, current_loans, find_scope
 
 
 def install(app: Flask) -> None:
@@ -35,7 +35,7 @@ def install(app: Flask) -> None:
     app.process_response = _committing(app, app.process_response)  # type: ignore[method-assign]
     for name, end in (("do_teardown_request", _end_request), ("do_teardown_appcontext", _end_context)):
         setattr(app, name, _followed_by(end, getattr(app, name)))
-    app.app_context = _noting_handled(app.app_context)  # type: ignore[method-assign]
+    app.app_context = _noting_surroundings(app.app_context)  # type: ignore[method-assign]
 
 
 def _rolling_back(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -202,12 +202,14 @@ def _end_request(exc: BaseException | None) -> None:
             loans.scope.finish()
 
 
-def _noting_handled(app_context: Callable[[], Any]) -> Callable[[], Any]:
-    """Have each app context know of an exception that was being handled when it was made."""
+def _noting_surroundings(app_context: Callable[[], Any]) -> Callable[[], Any]:
+    """Have each app context know the one in which it was made, and any exception that was being handled."""
 
     @wraps(app_context)
     def make() -> Any:
         context = app_context()
+        if flask.has_app_context():
+            vars(context.g)[AROUND] = current_scope(), threading.get_ident()
         if (handled := sys.exc_info()[1]) is not None:
             context.g._syncpool_handled = handled
         return context

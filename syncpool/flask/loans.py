@@ -22,7 +22,7 @@ CheckoutContext = AbstractContextManager[Connection]
 _g: Callable[[], object] = g._get_current_object
 _request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
-SCOPE, LOANS, _HOME = "_syncpool_scope", "_syncpool_loans", "_syncpool_g"
+SCOPE, LOANS, AROUND, _HOME = "_syncpool_scope", "_syncpool_loans", "_syncpool_around", "_syncpool_g"
 
 
 def find_scope(inner: Scope | None) -> Scope | None:
@@ -47,15 +47,25 @@ def _part_of(unit: Scope, inner: Scope | None) -> Scope:
     """Return the scope of an app context inside a request, such as a thread's. Its settings are its own."""
     part: Scope | None = vars(_g()).get(SCOPE)
     if part is None or part.unit is not unit:
-        part = vars(_g())[SCOPE] = Scope(inner if inner is not None and inner.unit is unit else unit)
+        outer = _around(inner)
+        part = vars(_g())[SCOPE] = Scope(outer if outer is not None and outer.unit is unit else unit)
     return part
+
+
+def _around(block: Scope | None) -> Scope | None:
+    """Return what this app context is nested in: the context in which it was made, or else a `block`."""
+    maker, thread = vars(_g()).get(AROUND, (None, None))
+    # One that is made for a worker or for later would keep that tenant for good.
+    if maker is None or thread != threading.get_ident() or maker.is_over or maker.unit.is_over:
+        return block
+    return block if block is not None and maker in block.chain() else cast(Scope, maker)
 
 
 def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
     if not (databases := current_flask().extensions.get("syncpool")):
         return None
     if asked is None:
-        scope = vars(_g())[SCOPE] = Scope(outer, is_unit=True)
+        scope = vars(_g())[SCOPE] = Scope(outer := _around(outer), is_unit=True)
         scope.writes.update(outer.unit.writes if outer else {})
         command = click.get_current_context(silent=True)
         scope.label = as_label(command.command_path) if command else None

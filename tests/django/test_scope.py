@@ -379,3 +379,56 @@ def test_settings_whose_result_is_kept_hold_for_the_view_and_its_stream(server):
         assert request("GET", "/").body == asyncio.run(under_asgi()) == "postgres/7 postgres/7"
     """
     run(server, program, MIDDLEWARE=["__main__.middleware"])
+
+
+def test_tasks_of_one_request_each_keep_the_tenant_that_they_have_set(server):
+    program = """
+        async def report(tenant):
+            connection.use_settings({"app.tenant": tenant})
+            await asyncio.sleep(0)
+            return await sync_to_async(who)()
+
+        async def in_block():
+            with connection.use_settings({"app.tenant": "block"}):
+                await asyncio.sleep(0)
+                return await sync_to_async(who)()
+
+        @route("")
+        async def view(request):
+            connection.use_settings({"app.tenant": "own"})
+            seen = await asyncio.gather(in_block(), report(1), report(2))
+            seen.append(await sync_to_async(who)())
+            return StreamingHttpResponse(" ".join([*seen, who()]) for _ in "x")
+
+        right = " ".join(f"postgres/{each}" for each in ("block", 1, 2, "own", "own"))
+        assert request("GET", "/").body == right
+        assert in_thread(body, Client().get("/"))() == right  # a server may stream on another thread
+    """
+    run(server, program, MIDDLEWARE=[])
+
+
+def test_thread_keeps_the_tenant_with_which_it_began_and_a_task_can_set_the_requests(server):
+    program = """
+        from contextvars import copy_context
+
+        @route("loop")
+        def loop(request):
+            contexts = []
+            for tenant in range(3):
+                connection.use_settings({"app.tenant": tenant})
+                contexts.append(copy_context())
+            return HttpResponse(" ".join(in_thread(each.run, who)() for each in contexts))
+
+        async def log_in():
+            connection.use_settings({"app.tenant": 7})
+
+        @route("task")
+        async def task(request):
+            connection.use_settings({"role": "visitor"})
+            await asyncio.create_task(log_in())
+            return HttpResponse(await sync_to_async(who)())
+
+        assert request("GET", "/loop").body == "postgres/0 postgres/1 postgres/2"
+        assert request("GET", "/task").body == "visitor/7"
+    """
+    run(server, program)

@@ -1,5 +1,6 @@
 """A request is one unit of work: its tenant, its limits and its commits follow every loan."""
 
+import contextvars
 import threading
 
 import flask
@@ -11,7 +12,7 @@ from sqlalchemy import event, text
 from sqlalchemy.orm import Session
 
 import syncpool
-from syncpool._runtime.scope import current_scope
+from syncpool._runtime.scope import current_scope, own_calls
 from syncpool.sqlalchemy import create_engine, engine_options
 from tests.testbed import PgBouncer
 
@@ -337,6 +338,47 @@ def test_context_inside_a_request_has_settings_of_its_own(make):
     assert app.test_client().get("/").json == [f"postgres/{n}" for n in (1, 2, 1, 3, 1)]
 
 
+@pytest.mark.parametrize("context", ["app_context", "test_request_context"])
+def test_nested_contexts_begin_with_the_settings_of_the_one_around_them(make, context):
+    app, db = make(max_size=3)
+    with getattr(app, context)():
+        db.use_settings({"role": "visitor", "app.tenant": 1})
+        with app.app_context():
+            seen = [one(db.connection, WHO)]
+            db.use_settings({"app.tenant": 2})
+            with app.app_context():
+                seen.append(one(db.connection, WHO))
+        seen.append(one(db.connection, WHO))
+    assert seen == ["visitor/1", "visitor/2", "visitor/1"]
+
+
+def test_context_that_is_made_for_a_worker_takes_no_tenant_there(make):
+    app, db = make(max_size=3)
+
+    def work(context):
+        with context:
+            return one(db.connection, WHO)
+
+    with app.app_context():
+        db.use_settings({"app.tenant": 1})
+        assert in_thread(work, app.app_context())() == "postgres/"
+        for_later = app.app_context()
+    assert work(for_later) == "postgres/"
+
+
+@pytest.mark.parametrize("context", ["app_context", "test_request_context"])
+def test_copies_of_a_context_each_keep_their_own_tenant(make, context):
+    app, db = make()
+    with getattr(app, context)():
+        copies = []
+        for tenant in range(3):
+            db.use_settings({"app.tenant": tenant})
+            copies.append(contextvars.copy_context())
+        in_thread(copies[1].run, db.use_settings, {"app.tenant": 9})()
+        seen = [in_thread(each.run, db.pool.query, WHO)()[0][0] for each in copies]
+        assert [*seen, one(db.connection, WHO)] == [f"postgres/{n}" for n in (0, 9, 2, 2)]
+
+
 def test_session_keeps_its_role_if_the_reset_is_rolled_back(make):
     _, db = make()
     with Session(create_engine(db.pool)) as session:
@@ -356,6 +398,7 @@ def test_job_that_loops_over_tenants_keeps_only_the_last(make):
         for tenant in range(100):
             db.use_settings({"app.tenant": tenant})
         assert (one(db.connection, WHO), len(current_scope().layers)) == ("visitor/99", 2)
+        assert len(own_calls.get()) == 2
 
 
 def test_tenant_that_is_set_after_many_other_calls_reaches_the_stream(make):
