@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,8 @@ class Loan:
 
     #: One more scope that hears of its commits.
     also_told: Scope | None = None
+    #: The thread that keeps it from one task to the next. There it takes no settings from its own `scope`.
+    keeper = 0
     #: Its statements take nothing from a scope just now, and no scope hears of its commits.
     is_apart = False
     #: Made when it first runs under settings of its own or of a scope.
@@ -121,8 +124,8 @@ class Loan:
     #: What it may have left that the usual reset doesn't clear.
     leftovers: frozenset[str] = frozenset()
     traces: Traces | None = None
-    #: Says whether the running code is a listener, which makes its settings again for each loan.
-    is_renewed: Callable[[], bool] = bool
+    #: Is given the loan. Says whether the running code is a listener, which sets the same for each loan.
+    is_renewed: Callable[[Loan], bool] | None = None
 
     def __init__(self, session: Any) -> None:
         self.session = session
@@ -205,7 +208,9 @@ class Loan:
         if effects.ends and self.traces:
             self.traces.transaction_ended()
         if effects.touches_session:
-            self.take_traces().note(sql, effects, changes, self.is_renewed)
+            self.take_traces().note(
+                sql, effects, changes, partial(self.is_renewed, self) if self.is_renewed else bool
+            )
 
     def take_traces(self) -> Traces:
         """Return `traces`, which is made when it is first needed."""

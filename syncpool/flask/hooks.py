@@ -20,7 +20,9 @@ from .._runtime.scope import current_scope, finders
 from .._runtime.streams import Stream
 from .._session.connection import loan_of, pool_of
 from .._web.requests import give_cookie, is_shed, own_write, retry_headers
-from .loans import AROUND, LOANS, SCOPE, Connection, Loans, context_notes, current_loans, find_scope
+from .loans import AROUND, ENDED, LOANS, SCOPE, Connection, Loans, context_notes, current_loans, find_scope
+
+_LAST_REQUEST = "_syncpool_last_request"
 
 
 def install(app: Flask) -> None:
@@ -35,6 +37,7 @@ def install(app: Flask) -> None:
     app.process_response = _committing(app, app.process_response)  # type: ignore[method-assign]
     for name, end in (("do_teardown_request", _end_request), ("do_teardown_appcontext", _end_context)):
         setattr(app, name, _followed_by(end, getattr(app, name)))
+    app.do_teardown_appcontext = _after_request(app.do_teardown_appcontext)  # type: ignore[method-assign]
     app.app_context = _noting_surroundings(app.app_context)  # type: ignore[method-assign]
 
 
@@ -190,6 +193,7 @@ def _followed_by(
 
 def _end_request(exc: BaseException | None) -> None:
     loans = current_loans()
+    context_notes()[_LAST_REQUEST] = loans.own_scope
     # A view that calls a function under copy_current_request_context() is torn down while it still runs.
     # And Flask tears a request down once before its stream, as well as after it.
     if loans.in_view or (loans.scope.awaits_stream and loans.scope.opener == threading.get_ident()):
@@ -200,6 +204,21 @@ def _end_request(exc: BaseException | None) -> None:
     finally:
         if loans.scope.opener == threading.get_ident():
             loans.scope.finish()
+
+
+def _after_request(teardown: Callable[..., None]) -> Callable[..., None]:
+    """Have the teardown of an app context, where an ORM often commits, keep its request's settings."""
+
+    @wraps(teardown)
+    def tear_down(*args: Any, **kwargs: Any) -> None:
+        notes = context_notes()
+        notes[ENDED] = notes.pop(_LAST_REQUEST, None)
+        try:
+            teardown(*args, **kwargs)
+        finally:
+            del notes[ENDED]
+
+    return tear_down
 
 
 def _noting_surroundings(app_context: Callable[[], Any]) -> Callable[[], Any]:

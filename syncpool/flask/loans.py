@@ -22,7 +22,9 @@ CheckoutContext = AbstractContextManager[Connection]
 _g: Callable[[], object] = g._get_current_object
 _request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
-SCOPE, LOANS, AROUND, _HOME = "_syncpool_scope", "_syncpool_loans", "_syncpool_around", "_syncpool_g"
+SCOPE, LOANS, _HOME = "_syncpool_scope", "_syncpool_loans", "_syncpool_g"
+#: In `g`: the scope and the thread in which the context was made, and its last request, during the teardown.
+AROUND, ENDED = "_syncpool_around", "_syncpool_ended"
 
 
 def find_scope(inner: Scope | None) -> Scope | None:
@@ -53,12 +55,12 @@ def _part_of(unit: Scope, inner: Scope | None) -> Scope:
 
 
 def _around(block: Scope | None) -> Scope | None:
-    """Return what this app context is nested in: the context in which it was made, or else a `block`."""
+    """Return the scope whose settings this app context begins with. A `block` may be inside that."""
     maker, thread = vars(_g()).get(AROUND, (None, None))
     # One that is made for a worker or for later would keep that tenant for good.
-    if maker is None or thread != threading.get_ident() or maker.is_over or maker.unit.is_over:
-        return block
-    return block if block is not None and maker in block.chain() else cast(Scope, maker)
+    is_nested = thread == threading.get_ident() and maker and not (maker.is_over or maker.unit.is_over)
+    around: Scope | None = vars(_g()).get(ENDED) or (maker if is_nested else None)
+    return block if around is None or (block is not None and around in block.chain()) else around
 
 
 def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:

@@ -27,6 +27,8 @@ class Record(_ConnectionRecord):
     loan: Connection | None = None
     #: The ORM's transaction that has the loan, if it will return the connection when it ends.
     transaction: weakref.ref[SessionTransaction] | None = None
+    #: The engine through which that asked. Copies with other options share the pool.
+    bind: object = None
     #: On a shared pool, the server's address. On a replica, the last write that the loan is known to show.
     url: URL | None = None
     shown_write: Write | None = None
@@ -51,7 +53,7 @@ class Record(_ConnectionRecord):
         loan = checkout_of(conn).loan
         if loan.is_sandbox or self._attributes is None:
             try:
-                loan.is_apart, loan.is_renewed = True, bool
+                loan.is_apart, loan.is_renewed = True, None
                 self._set_up(conn)
             finally:
                 loan.is_apart = False

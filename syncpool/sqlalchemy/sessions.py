@@ -7,25 +7,32 @@ session whose own SQL has left state there, such as a role or a lock, keeps it u
 from __future__ import annotations
 
 import inspect
+import threading
 import traceback
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
 
 import psycopg
-from sqlalchemy import event
+from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from .._pool.context import end_early
+from .._runtime.scope import Scope, current_scope
 from .._session import holdings as state
 from .._session.connection import checkout_of
 from .lender import Lender
 from .record import Record
 
-_Kept = dict[Lender, Record]
+#: Connections in the order in which they were kept, each with its lender. Its steps are atomic.
+_Kept = dict[Record, Lender]
 #: Each session that has ever kept a connection, with those that it has just now.
 _kept: weakref.WeakKeyDictionary[Session, _Kept] = weakref.WeakKeyDictionary()
+#: While such a session asks a bind for a connection: what it has kept, and that bind.
+_asking: ContextVar[tuple[_Kept, Any] | None] = ContextVar("syncpool.sqlalchemy.asking", default=None)
 
 
 @event.listens_for(Session, "after_begin")
@@ -33,7 +40,7 @@ def _note_transaction(session: Session, transaction: SessionTransaction, connect
     record = getattr(connection._dbapi_connection, "_connection_record", None)
     # A session that is bound to a Connection leaves that open.
     if isinstance(record, Record) and transaction.parent is None and transaction._connections[connection][3]:
-        record.transaction = weakref.ref(transaction)
+        record.transaction, record.bind = weakref.ref(transaction), connection.engine
 
 
 def end_with_reset(proxy: Any, *, commit: bool) -> bool:
@@ -59,43 +66,54 @@ def end_with_reset(proxy: Any, *, commit: bool) -> bool:
 
 
 def watch(conn: Any) -> None:
-    """Leave out of a new loan's state what event listeners set, since they do so for each loan."""
+    """Leave out of a new loan's state what its event listeners set, since they do so for each loan."""
     conn._loan.is_renewed = _is_in_listener
 
 
 def resume(lender: Lender) -> Record | None:
     """Return the record of the connection that has been kept for the session which is asking for one."""
-    if not (_kept and any(_kept.get(each) for ref in _kept.keyrefs() if (each := ref()) is not None)):
+    if (asking := _asking.get()) is None:
         return None
-    session = _calling_session("_connection_for_bind")
-    return None if session is None else _kept.get(session, {}).pop(lender, None)
+    _asking.set(None)  # a listener may connect too
+    kept, bind = asking
+    scope, found = current_scope(), [record for record, other in kept.copy().items() if other is lender]
+    for record in sorted(found, key=lambda record: record.bind is not bind):
+        if kept.pop(record, None) is None:
+            continue
+        origin = _request_of(record)
+        if not (origin and scope and scope.unit.is_request and scope.unit is not origin):
+            return record
+        record._owner.give_back(record)  # its state is another request's
+    return None
 
 
 def keep(lender: Lender, record: Record, transaction: SessionTransaction | None) -> bool:
-    """Keep a connection whose session has only ended a transaction. Return False if it is to be returned."""
+    """Keep a connection whose session has ended a transaction. Return False if it is to be returned."""
     conn = record.loan
     if transaction is None or not state.is_lasting(conn) or state.is_in_transaction(conn):
-        return False
-    # A listener or the garbage collector may be returning it in the middle of another session's commit.
-    if (session := transaction.session) is not _calling_session("commit", "rollback"):
         return False
     try:
         if not (state.traces_of(conn).session_names or state.held(conn)):
             return False
     except psycopg.Error:
         return False
-    if (kept := _kept.get(session)) is None:
+    if (kept := _kept.get(session := transaction.session)) is None:
         kept = _kept[session] = {}
         weakref.finalize(session, give_all_back, kept).atexit = False
-        for name in ("close", "reset", "invalidate"):  # with no transaction open, these send no event
-            if method := getattr(type(session), name, None):
-                setattr(session, name, partial(_close, weakref.ref(session), method, kept))
-    if (other := kept.pop(lender, None)) is not None:
-        other._owner.give_back(other)
-    kept[lender] = record
-    if (scope := checkout_of(conn).loan.scope) is not None and scope.unit.is_request:
-        scope.unit.finishers.append(partial(give_all_back, kept))
+    kept[record] = lender
+    if request := _request_of(record):
+        request.finishers.append(partial(_end_request, kept, threading.get_ident()))
     return True
+
+
+def _request_of(record: Record) -> Scope | None:
+    scope = (checkout := checkout_of(record.loan)) and checkout.loan.scope
+    return scope.unit if scope and scope.unit.is_request else None
+
+
+def _end_request(kept: _Kept, thread: int) -> None:
+    if thread == threading.get_ident():  # a thread that the request has started may still be at work
+        give_all_back(kept)
 
 
 def kept_for(session: Session) -> _Kept:
@@ -117,28 +135,53 @@ def spare_stream(conn: Any) -> None:
         state.forget_traces(conn)
 
 
-def _close(session: weakref.ref[Any], method: Any, kept: _Kept) -> None:
-    try:
-        method(session())
-    finally:
-        give_all_back(kept)
-
-
 def give_all_back(kept: _Kept) -> None:
     with suppress(KeyError):  # of threads that race here, one gets each
         while True:
-            record = kept.popitem()[1]
+            record = kept.popitem()[0]
             record._owner.give_back(record)
 
 
-def _calling_session(*methods: str) -> Any:
-    """Return the session whose transaction is running one of these methods. SQLAlchemy doesn't say."""
+def _is_in_listener(loan: object) -> bool:
+    """Return whether the running code is a listener that has been given this loan's connection."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name in methods and frame.f_globals.get("__name__") == "sqlalchemy.orm.session":
-            return getattr(frame.f_locals.get("self"), "session", None)
-    return None
+        if frame.f_globals.get("__name__") == "sqlalchemy.event.attr":
+            for given in frame.f_locals.get("args", ()):
+                proxy = given._dbapi_connection if isinstance(given, Connection) else None
+                if getattr(getattr(proxy, "dbapi_connection", given), "_loan", None) is loan:
+                    return True
+    return False
 
 
-def _is_in_listener() -> bool:
-    frames = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_globals.get("__name__") == "sqlalchemy.event.attr" for frame, _ in frames)
+# SQLAlchemy doesn't tell a pool which session is asking, and has no event for a session's close.
+
+
+def _offering_kept(connect: Callable[..., Any]) -> Any:
+    @wraps(connect)
+    def for_bind(transaction: SessionTransaction, bind: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (_kept and (kept := _kept.get(transaction.session))):
+            return connect(transaction, bind, *args, **kwargs)
+        token = _asking.set((kept, bind))
+        try:
+            return connect(transaction, bind, *args, **kwargs)
+        finally:
+            _asking.reset(token)
+
+    return for_bind
+
+
+def _giving_back(close: Callable[[Session], None]) -> Any:
+    @wraps(close)
+    def close_all(self: Session) -> None:
+        try:
+            close(self)
+        finally:
+            if _kept:
+                give_all_back(kept_for(self))
+
+    return close_all
+
+
+SessionTransaction._connection_for_bind = _offering_kept(SessionTransaction._connection_for_bind)  # type: ignore[method-assign]
+for _name in {"close", "reset", "invalidate"} & vars(Session).keys():  # early 2.0 releases have no reset()
+    setattr(Session, _name, _giving_back(getattr(Session, _name)))

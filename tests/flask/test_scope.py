@@ -272,6 +272,47 @@ def test_session_that_outlives_its_request_takes_no_role_into_the_next(make):
     assert [app.test_client().get("/visitor").text for _ in range(2)] == ["postgres/"] * 2
 
 
+def test_session_of_a_thread_outlasts_the_request_that_began_it_but_serves_no_other(make):
+    app, db = make()
+    session = Session(create_engine(db.pool))
+
+    def become():
+        session.execute(text("set role visitor"))
+        session.commit()
+
+    def batch():
+        with session.begin():
+            return session.scalar(text(WHO))
+
+    app.get("/start", endpoint="start")(lambda: in_thread(flask.copy_current_request_context(become))() or "")
+    app.get("/next")(batch)
+    app.test_client().get("/start")
+    assert [batch(), app.test_client().get("/next").text] == ["visitor/", "postgres/"]
+    assert db.pool.metrics().in_use == 0
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_teardown_of_the_app_context_has_the_requests_tenant(make, streams):
+    app, db = make(max_size=2)
+    orm, seen = with_orm(app, db), []
+    app.teardown_appcontext(
+        lambda error: seen.extend([orm.session.scalar(text(WHO)), one(db.connection, WHO)])
+    )
+
+    @app.get("/<int:tenant>")
+    def view(tenant):
+        if tenant:
+            db.use_settings({"app.tenant": tenant})
+        orm.session.execute(text("select 1"))
+        return stream_with_context(each for each in "x") if streams else "x"
+
+    for tenant, right in [(7, "postgres/7"), (0, "postgres/")]:
+        seen.clear()
+        assert app.test_client().get(f"/{tenant}").text == "x"
+        assert set(seen) == {right}
+    assert db.pool.metrics().in_use == 0
+
+
 @pytest.mark.parametrize("options", [{"direct_passthrough": True}, {"status": 422}])
 def test_any_generator_is_a_stream(make, options):
     app, db = make()

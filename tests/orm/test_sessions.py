@@ -1,0 +1,73 @@
+"""A session keeps what its own SQL has left on a connection, until it is closed."""
+
+import pytest
+from sqlalchemy import Column, Integer, event, exc, text
+from sqlalchemy.orm import DeclarativeBase, Session
+
+pytestmark = pytest.mark.usefixtures("table")
+PATH, LOCKS = (
+    text("show search_path"),
+    "select objid::int from pg_locks where locktype = 'advisory' order by 1",
+)
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Row(Base):
+    __tablename__ = "t"
+    id = Column(Integer, primary_key=True)
+
+
+def test_state_outlasts_a_block_whose_flush_fails(make_engine, server):
+    server.sql("insert into t values (1)")
+    with Session(make_engine()) as session:
+        with session.begin():
+            session.execute(text("set search_path = public, acme; select pg_advisory_lock(1)"))
+        with pytest.raises(exc.IntegrityError), session.begin():
+            session.add(Row(id=1))
+            session.flush()
+        assert (session.scalar(PATH), server.sql(LOCKS)) == ("public, acme", [(1,)])
+
+
+@pytest.mark.parametrize("end", ["close", "reset", "invalidate"])
+@pytest.mark.parametrize("commits", [False, True])
+def test_each_way_to_close_a_session_returns_its_connection(make_engine, end, commits):
+    session = Session(engine := make_engine())
+    session.execute(text("set search_path = acme"))
+    if commits:
+        session.commit()
+    getattr(session, end)()
+    assert engine.pool.checkedout() == engine.pool.syncpool.metrics().in_use == 0
+
+
+def test_session_inside_another_ones_listener_keeps_its_state(make_engine):
+    engine, seen = make_engine(), []
+
+    def audit(_):
+        with Session(engine) as inner:
+            inner.execute(text("set search_path = acme"))
+            inner.commit()
+            seen.append(inner.scalar(PATH))
+
+    with Session(engine) as outer:
+        event.listen(outer, "after_commit", audit)
+        outer.execute(text("select 1"))
+        outer.commit()
+    assert seen == ["acme"]
+
+
+def test_two_binds_on_one_pool_each_keep_their_own_state(make_engine, server):
+    engine = make_engine()
+    binds = {1: {"bind": engine}, 2: {"bind": engine.execution_options(logging_token="reports")}}
+    with Session(engine) as session:
+        for n, bind in binds.items():
+            session.execute(
+                text(f"set search_path = s{n}; select pg_advisory_lock({n})"), bind_arguments=bind
+            )
+        for order in [(2, 1), (1, 2)]:
+            session.commit()
+            assert server.sql(LOCKS) == [(1,), (2,)]
+            assert [session.scalar(PATH, bind_arguments=binds[n]) for n in order] == [f"s{n}" for n in order]
+    assert engine.pool.checkedout() == 0
