@@ -375,6 +375,15 @@ def await_write(router: Router[Any], conn: psycopg.Connection[Any], write: Write
         time.sleep(_REPLAY_POLL)
 
 
+def is_lagging(router: Router[Any], conn: psycopg.Connection[Any]) -> bool:
+    """Return whether a loan is on a replica that is no longer known to be fresh enough."""
+    if (monitor := router._monitors.get()) is None:
+        return False
+    monitor.note_read(now := Clock.now())
+    pool = pool_of(conn)
+    return any(each.pool is pool and not each.source.status.can_serve(now) for each in monitor.replicas)
+
+
 def pools_of(router: Router[Any]) -> list[ConnectionPool[Any]]:
     return [router.pool, *router._replicas]
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from .._config import options as checked
 from .._sql.settings import normalized
 from .scope import Scope, current_scope, variable
-from .streams import follow_stream
+from .streams import Stream, follow_stream
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -56,6 +56,14 @@ class SettingsBlock:
 
     def _claim(self) -> None:
         self.is_used = True
+
+
+def in_block(hook: Callable[[], object]) -> Callable[[], object]:
+    """Return a hook that will run under the settings of the block in which it is given, if there is one."""
+    scope = current_scope()
+    if not (scope and callable(hook) and any(isinstance(s.opener, SettingsBlock) for s in scope.chain())):
+        return hook
+    return functools.wraps(hook)(functools.partial(Stream(scope).run, hook))
 
 
 def around_calls(

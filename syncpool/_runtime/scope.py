@@ -141,9 +141,13 @@ class Scope:
         self.layers.append(Layer(next(_numbers), family, settings))
 
     def guard(self, family: object, question: bytes, failure: Callable[..., Any]) -> None:
-        """Have each commit inside this scope make sure of a lock first."""
+        """Have each commit inside this scope make sure of a lock that has just been taken."""
         Scope.has_any_guards = True
         self.guards += (Guard(family, question, failure),)
+        # A replica has to show what the lock's last holder wrote. A request's own write still sets a cookie.
+        write, earlier = Write(), self.unit.writes.get(family)
+        write.conn = earlier.conn if earlier else None
+        self.unit.writes[family] = write
 
     def scope_of_stream(self, *parts: object) -> Scope | None:
         """Return the block in whose function a response, or its body, was made."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator
-from contextlib import contextmanager
+import io
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from .scope import Scope, own_calls, variable
@@ -31,6 +33,10 @@ class Stream:
             self._scope, self._calls = variable.get(), own_calls.get()  # the body may have a block open
             variable.set(outside)
             own_calls.set(calls)
+
+    def run(self, function: Callable[[], _Chunk]) -> _Chunk:
+        with self.resumed():
+            return function()
 
     def chunks(self, body: Iterable[_Chunk]) -> Iterator[_Chunk]:
         chunks = iter(body)
@@ -60,20 +66,37 @@ class Stream:
 
 
 def follow_stream(result: Any) -> Any:
-    """Return a function's result. If that streams, it will do so in the present scope."""
+    """Return a function's result. If that streams or has yet to be rendered, it will be in this scope."""
     response = result[0] if type(result) is tuple and result else result
     is_generator = inspect.isgenerator(response)
     is_response = hasattr(type(response), "streaming") or hasattr(type(response), "is_streamed")
     if not (is_generator or is_response) or (scope := variable.get()) is None:
         return result
     stream = Stream(scope)
-    if scope.unit.is_request:  # the integration runs the stream, and closes it too
+    if getattr(response, "is_rendered", None) is False:  # Django's TemplateResponse
+        response.render = partial(_render, response, partial(stream.run, response.render))
+    elif scope.unit.is_request:  # the integration runs the stream, and closes it too
         scope.unit.streams += ((response, scope),)
     elif is_generator:
         return stream.closing(result) if result is response else (stream.closing(response), *result[1:])
     elif inspect.isgenerator(getattr(response, "response", None)):  # Werkzeug's
         response.response = stream.closing(response.response)
-    elif getattr(response, "streaming", False) and getattr(response, "file_to_stream", None) is None:
-        wrap: Any = stream.async_chunks if response.is_async else stream.chunks  # Django's
+    elif streams_code(response):
+        wrap: Any = stream.async_chunks if response.is_async else stream.chunks
         response.streaming_content = wrap(response.streaming_content)
     return result
+
+
+def streams_code(response: Any) -> bool:
+    """Return whether a response of Django's streams something other than a plain file."""
+    if (file := getattr(response, "file_to_stream", None)) is None:
+        return bool(getattr(response, "streaming", False))
+    with suppress(AttributeError, OSError, ValueError):
+        file.fileno()
+        return False
+    return not isinstance(file, io.BytesIO)
+
+
+def _render(response: Any, render: Callable[[], object]) -> object:
+    vars(response).pop("render", None)  # a cache pickles the response as it is rendered
+    return render()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from typing import Any
 
 import psycopg
@@ -58,8 +59,9 @@ def held(conn: Any) -> list[str]:
     if loan is None or loan.session.is_shared or not (traces.leftovers or traces.calls):
         return []
     if is_in_use(conn) or loan.session.pgconn.transaction_status == protocol.INERROR:
-        return ["an advisory lock"] * traces.has_lock
+        return ["an advisory lock"] * bool(traces.locks)
     found = leftovers(loan.session.pgconn, Clock.now() + MIN_CLEANUP_TIME)
+    traces.locks = max(traces.locks, 1) if "an advisory lock" in found else 0
     return found + ["a PREPARE, a seed or a dblink connection"] * bool(traces.leftovers & _UNLISTED)
 
 
@@ -135,13 +137,15 @@ def keep_settings(conn: Any) -> tuple[dict[str, str], bool]:
     return made, is_all
 
 
-def undo_settings(conn: Any) -> None:
+def undo_settings(conn: Any, only: Set[str] | None = None) -> None:
     """Take back, from the loan's next statement, the settings that its own SQL is known to have made."""
     traces, loan = traces_of(conn), conn._loan
     names = traces.session_names - {""}
-    if traces.calls:
+    if only is not None:
+        names = (names | traces.local_names) & only
+    elif traces.calls:
         names |= {name for name in _read_settings(conn, loan)[0] if "." in name}
-    traces.settings_left()
+    traces.settings_left(only)
     if names:
         loan.take_settings().set_again(names)
 

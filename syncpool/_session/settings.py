@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,8 +37,10 @@ def follow(loan: Any) -> Sequence[bytes]:
             refuse_after_loss(scope.unit, family)
         wanted = scope.settings_for(family)
     # A connection that is handed to another thread keeps its tenant, but takes none into another request.
-    if origin not in (None, scope) and not (
-        scope and scope.unit.is_request and scope.unit is not origin.unit
+    if (
+        origin not in (None, scope)
+        and loan.keeper != threading.get_ident()
+        and not (scope and scope.unit.is_request and scope.unit is not origin.unit)
     ):
         wanted = {**origin.settings_for(family, is_handed_on=True), **wanted}
     if own := loan.own_settings:

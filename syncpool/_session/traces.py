@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from .._sql.reader import Change, Effects
 from .._sql.settings import PER_TRANSACTION
@@ -20,8 +20,8 @@ class Traces:
         self._resets: set[str] = set()
         #: What else the SQL itself shows, as the reader names it.
         self.leftovers: set[str] = set()
-        #: An advisory lock has been taken since the last unlock.
-        self.has_lock = False
+        #: How many more statements have taken an advisory lock than have released one.
+        self.locks = 0
         #: Queries that call functions which the pool can't see into.
         self.calls: list[bytes] = []
         #: Some SQL, if only a listener's, may have left something.
@@ -50,7 +50,7 @@ class Traces:
         """Take in a statement that is about to be sent. One that `is_renewed` is run for each loan."""
         self.has_any |= bool(changes or effects.calls or effects.leftovers)
         self.leftovers.update(effects.leftovers)
-        self.has_lock = (self.has_lock or "lock" in effects.leftovers) and not effects.unlocks
+        self.locks = max(0, self.locks + ("lock" in effects.leftovers) - effects.unlocks)
         is_call = effects.calls and self.has_every_call and sql not in self.calls
         if not (changes or is_call) or is_renewed():
             return
@@ -71,7 +71,7 @@ class Traces:
         self.local_names.clear()
         self._resets.clear()
 
-    def settings_left(self) -> None:
-        """Note that the settings so far are no longer the loan's own."""
-        self.session_names.clear()
-        self.local_names.clear()
+    def settings_left(self, only: Set[str] | None = None) -> None:
+        """Note that the settings so far, or `only` some of them, are no longer the loan's own."""
+        for names in self.session_names, self.local_names:
+            names.difference_update([*names] if only is None else only)

@@ -191,10 +191,10 @@ def run_command(conn: Any, loan: Loan, command: bytes, as_psycopg_would: Exchang
             yield from send(conn, loan, steps)
         if limit := deadline.passed_for(conn):
             yield from deadline.refuse_statement(conn, loan, limit)
-    elif command.startswith(b"CLOSE") and loan.traces:
-        loan.traces.leftovers.discard("cursor")
-    if own and command.startswith(b"CLOSE"):
+    elif command.startswith(b"CLOSE") and own:
         own.of_cursors.pop(command.removeprefix(b"CLOSE "), None)
+        if loan.traces and not own.of_cursors:
+            loan.traces.leftovers.discard("cursor")
     if loan.settings and loan.settings.unsent:
         yield from _send_settings(conn, loan)
     if command.startswith((b"COMMIT PREPARED", b"ROLLBACK PREPARED")):

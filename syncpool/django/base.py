@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from copy import copy
+from types import MappingProxyType
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -16,12 +18,13 @@ from django.db.backends.postgresql import base
 from django.db.backends.utils import CursorWrapper
 
 from .. import ConnectionPool, PoolClosed, Router
-from .._routing.router import await_write, token_for
-from .._runtime.blocks import SettingsBlock, checked_settings
+from .._routing.router import await_write, is_lagging, token_for
+from .._runtime.blocks import SettingsBlock, checked_settings, in_block
 from .._runtime.fork import ProcessMark, process_mark
 from .._runtime.scope import Scope, Write, current_scope
 from .._session import holdings as state
-from .._session.connection import checkout_of, pool_of
+from .._session.connection import checkout_of, loan_of, pool_of
+from .._sql.settings import normalized
 from . import blocks, callers, checks, config, pools, replicas, requests, retry, threads
 from .creation import DatabaseCreation
 from .patching import Asked, hide_pool, mix_in
@@ -62,8 +65,11 @@ class DatabaseWrapper(DjangoWrapper):
 
     #: The process that borrowed `connection`. None if that is not from a pool.
     _borrower: ProcessMark | None = None
-    #: Whether `connection` has ``command_settings``.
+    #: As of the last checkout outside a request, and whether `connection` has them.
+    _command_settings: Mapping[str, str] = MappingProxyType({})
     _has_command_settings = False
+    #: A worker's connection has been lost with an advisory lock, and the worker has yet to be told.
+    _has_lost_lock = False
     #: The ``NAME`` that was last found to hold no password.
     _checked_name: object = None
     #: On a replica alias: its primary, and the last write when `connection` was borrowed.
@@ -259,6 +265,9 @@ class DatabaseWrapper(DjangoWrapper):
         if self.__class__ is not type(self) and not self.settings_dict["OPTIONS"].get("pool"):
             conn.autocommit = params.get("autocommit", False)
         self._borrower = process_mark()
+        loan = checkout_of(conn).loan
+        # The blocks that are open now prevail over ``command_settings``, as later ones do.
+        loan.keeper, loan.first_settings = threading.get_ident(), {}
         threads.close_at_thread_exit(self)
         return conn
 
@@ -283,34 +292,30 @@ class DatabaseWrapper(DjangoWrapper):
         return bool(super()._configure_timezone(connection))  # type: ignore[misc]
 
     def _checkout_options(self) -> dict[str, Any]:
-        if _is_in_request():
-            self._has_command_settings = False
+        self._has_command_settings = False
+        if _is_in_request():  # one under ``runserver`` is no command
             return {}
-        settings = self._command_settings()
-        self._has_command_settings = bool(settings)
+        self._command_settings = config.command_settings(self)
+        self._has_command_settings = bool(self._command_settings) and callers.is_management_command()
         # A command, a shell or a worker keeps its connection for as long as it likes.
-        return {"leak_threshold": None, "settings": settings}
+        return {
+            "leak_threshold": None,
+            "settings": self._command_settings if self._has_command_settings else None,
+        }
 
-    def _command_settings(self) -> dict[str, str] | None:
-        """Return ``command_settings`` if they apply now. A request under ``runserver`` is no command."""
-        if _is_in_request() or not (settings := config.command_settings(self)):
-            return None
-        return settings if callers.is_management_command() else None
-
-    def _adopt_command_settings(self) -> None:
-        """Spare a migration whose connection was borrowed before ``call_command()``."""
-        if (
-            self.connection is None
-            or self._has_command_settings
-            or not (settings := self._command_settings())
-        ):
+    def _follow_command(self) -> None:
+        """Give ``command_settings`` to a loan that is older than ``call_command()``, or end them after it."""
+        loan, settings = loan_of(self.connection), self._command_settings
+        if loan is None or _is_in_request() or self._has_command_settings == callers.is_management_command():
             return
-        if not config.shares_sessions(self):  # the session may hold the caller's advisory lock, so it stays
-            with self.cursor() as cursor:
-                for setting in settings.items():
-                    cursor.execute("select set_config(%s, %s, false)", setting)
-        elif not self._is_busy():
-            self.close()
+        self._has_command_settings = not self._has_command_settings
+        if self._has_command_settings:
+            loan.own_settings = {**settings, **loan.own_settings}
+            state.undo_settings(self.connection, normalized(settings).keys())
+        else:
+            loan.own_settings = {
+                name: value for name, value in loan.own_settings.items() if name not in settings
+            }
 
     def _borrow_to_read(self, entry: pools.Entry) -> psycopg.Connection[Any]:
         primary = self._primary()
@@ -358,6 +363,8 @@ class DatabaseWrapper(DjangoWrapper):
     def _cursor(self, name: str | None = None) -> CursorWrapper:
         blocks.check_none_dropped(self._family)
         self._catch_up()
+        if self._command_settings:
+            self._follow_command()
         if self._replica_of and self._is_behind():  # it is busy, so it has to keep its server
             write, router = self._primary()._last_write(), cast("Router[Any]", self.router)
             with self.wrap_database_errors:
@@ -366,6 +373,17 @@ class DatabaseWrapper(DjangoWrapper):
         cursor: CursorWrapper = super()._cursor(name)  # type: ignore[misc]
         self._cursors.add(cursor)
         return cursor
+
+    def set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
+        # atomic() ends with this, also after a loss. A failure to borrow would hide its commit's own error.
+        if self.connection is None and self._borrower and autocommit and not self.autocommit:
+            self.autocommit = self.settings_dict["AUTOCOMMIT"]
+            if self.autocommit:
+                return
+        super().set_autocommit(autocommit, *args, **kwargs)
+
+    def on_commit(self, func: Callable[[], object], *args: Any, **kwargs: Any) -> None:
+        super().on_commit(in_block(func) if self.in_atomic_block else func, *args, **kwargs)
 
     def _set_autocommit(self, autocommit: bool) -> None:
         if not (autocommit and self.connection.autocommit):  # Django asks for it at each checkout
@@ -382,26 +400,33 @@ class DatabaseWrapper(DjangoWrapper):
             super().close_if_unusable_or_obsolete()
         elif self.connection is not None and (threads.is_in_request() or not self._holds_between_jobs()):
             self.close()
+        if self._has_lost_lock:
+            self._has_lost_lock = False
+            if not (threads.is_in_request() or state.traces_of(self.connection).locks):
+                raise OperationalError(
+                    "the connection has been lost, and with it this worker's advisory lock. Take it again, "
+                    "best with connection.pool.lock()."
+                )
 
     def _holds_between_jobs(self) -> bool:
         """Return whether a worker's session has a lock, or the like, that its next job counts on."""
         if self.in_atomic_block or self.autocommit != self.settings_dict["AUTOCOMMIT"]:
             return False
-        had_lock = state.traces_of(self.connection).has_lock
         try:
             if holds := bool(state.held(self.connection)):
                 state.undo_settings(self.connection)  # a job's tenant ends with it
                 if config.has_tenants(self):
                     self.search_path_set_schemas = None  # django-tenants must set its path again
             return holds
-        except psycopg.Error as error:
-            self.close()
-            if had_lock:
-                raise OperationalError(
-                    "the connection has been lost, and with it this worker's advisory lock. Take it again, "
-                    "best with connection.pool.lock()."
-                ) from error
+        except psycopg.Error:
+            self._has_lost_lock |= bool(state.traces_of(self.connection).locks)
             return False
+
+    def _close(self) -> None:
+        loan = loan_of(self.connection)
+        if loan and loan.traces and loan.traces.locks and loan.session.is_lost and not _is_in_request():
+            self._has_lost_lock = True  # atomic() closes a lost connection by itself
+        super()._close()  # type: ignore[misc]
 
     def close_if_health_check_failed(self) -> None:
         if not self.health_check_done:  # the parent class would first look for a pool, at each cursor
@@ -417,14 +442,16 @@ class DatabaseWrapper(DjangoWrapper):
         return super().get_autocommit()
 
     def _catch_up(self) -> None:
-        if self._replica_of and self._is_behind() and not self._is_busy():
+        """Return a replica alias's connection if it would show stale rows, and has nothing to lose."""
+        if not (self._replica_of and self.connection is not None and self._entry and self._entry.router):
+            return
+        if (self._is_behind() or is_lagging(self._entry.router, self.connection)) and not self._is_busy():
             self.close()
 
     def prepare_database(self) -> None:
         if self._replica_of:
             raise config.refusal(self, f"a replica can't be migrated. Migrate {self._replica_of!r}")
         self.creation.finish_switch()  # the test runner migrates straight after it has changed NAME
-        self._adopt_command_settings()
         super().prepare_database()
 
     def chunked_cursor(self) -> CursorWrapper:

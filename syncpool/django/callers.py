@@ -53,7 +53,7 @@ def _is_inside(module: str, functions: Collection[str]) -> bool:
 
 def _noting(execute: Any) -> Any:
     @wraps(execute)
-    def run(command: BaseCommand, *args: Any, **options: Any) -> Any:
+    def run(command: BaseCommand, /, *args: Any, **options: Any) -> Any:
         _running.append(command)
         try:
             return execute(command, *args, **options)

@@ -27,7 +27,7 @@ from .._config.text import parse_deadline
 from .._pool.context import relabel
 from .._runtime.deadlines import Limit, current_limit
 from .._runtime.scope import Scope, current_scope
-from .._runtime.streams import Stream
+from .._runtime.streams import Stream, streams_code
 from .._session import holdings as state
 from .._web.deadlines import deadline_of_view, replace_deadlines
 from .._web.requests import as_label, give_cookie, own_write, take_cookie
@@ -130,7 +130,7 @@ def _awaiting(get_response: Callable[..., Any]) -> Callable[..., Any]:
 
 def _following(scope: Scope, response: Any) -> Any:
     """Have a response that streams do so in the request's scope."""
-    if not response.streaming or getattr(response, "file_to_stream", None) is not None:
+    if not (response.streaming and streams_code(response)):
         return response
     stream, close = (
         Stream(scope.scope_of_stream(response) or scope.scope_of_stream(_VIEW) or scope),

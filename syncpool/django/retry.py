@@ -63,8 +63,7 @@ def _once(wrapper: Any, function: Callable[[], _Value], attempt: retry.Attempt) 
                 with wrapper.wrap_database_errors:
                     conn.isolation_level = attempt.level or usual_level
                 result: _Value = attempt.call(_call, wrapper, function)
-                # If its own commit or rollback met a loss, atomic() would borrow again, and a failure of
-                # that would hide the first error. So the transaction ends here.
+                # The transaction ends here, so that no error of a hook is taken for the commit's.
                 with wrapper.wrap_database_errors:
                     conn.commit()
                 attempt.commits.may_have_committed = True  # whatever a hook raises
@@ -121,6 +120,6 @@ def _return_if_unfit(wrapper: Any, attempt: retry.Attempt) -> None:
     if conn.closed and attempt.has_state and (request := requests.current_request()):
         state.refuse_more(conn, request, "a setting, a lock or the like")
     if conn.closed or (
-        not attempt.has_state and (attempt.needs_new_connection or state.traces_of(conn).has_lock)
+        not attempt.has_state and (attempt.needs_new_connection or state.traces_of(conn).locks)
     ):
         wrapper.close()

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ..helpers import ROOT
-from .helpers import database, run_django
+from .helpers import STOCK, database, run_django
 
 LIMITS = {"settings": {"statement_timeout": "1s"}, "command_settings": {"statement_timeout": 0}}
 MIGRATION = """
@@ -72,18 +72,33 @@ def test_only_commands_get_command_settings(server, scratch):
                 assert get("/").content == b"1min"
 
         call_command(Serve())
+        assert limit("replica") == limit() == "1min"
+
+        class Report(BaseCommand):
+            def handle(self, **options):
+                with connection.use_settings({"statement_timeout": "7s"}):
+                    assert limit() == "7s"
+                assert limit() == "0"
+
+        connection.close()
+        call_command(Report())
         assert limit() == "1min"
 
-        # A script that holds a connection, and a lock on it, and then migrates.
-        sql("select pg_advisory_lock(1)")
-        call_command("migrate", verbosity=0)
-        assert limit() == "0" and sql("select pg_advisory_unlock(1)")
-        connection.close()
-        assert limit() == "1min"
+        # A script that holds a connection, with a lock and a limit of its own, and then runs a command.
+        sql("select pg_advisory_lock(1); set statement_timeout = '2min'")
+        call_command(Report())
+        assert limit() == "1min" and sql("select pg_advisory_unlock(1)")
     """
     pool = LIMITS | {"settings": {"statement_timeout": "1min"}, "replicas": []}
     replica = {"ENGINE": "syncpool.django", "REPLICA_OF": "default"}
     run_django(program, database(server, pool, NAME=scratch), {"replica": replica})
+
+
+def test_shell_runs_its_command(server, tmp_path):
+    program = "from django.db import connection as c; print(c.cursor().execute('select 42').fetchone())"
+    databases = {"default": database(server, ENGINE=STOCK)}
+    done = manage(tmp_path, databases, "shell", "-v0", "-c", program, apps=["syncpool.django"])
+    assert (done.stdout, done.stderr) == ("(42,)\n", "")
 
 
 def test_check_reports_each_bad_alias(server, tmp_path):

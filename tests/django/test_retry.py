@@ -246,6 +246,8 @@ def test_state_of_the_callers_own_sql_is_never_exchanged_away(run):
                 assert isinstance(error_of(connection.run, job), OperationalError)
                 assert (job.calls, taken()) == (1, [])
             view()
+            if "lock" in query:
+                assert "advisory lock" in str(error_of(close_old_connections))
             seen = []
             serve(lambda: (view(), seen.append(str(error_of(sql, "select 1")))))
             assert "has been lost" in seen[0]

@@ -432,3 +432,121 @@ def test_thread_keeps_the_tenant_with_which_it_began_and_a_task_can_set_the_requ
         assert request("GET", "/task").body == "visitor/7"
     """
     run(server, program)
+
+
+def test_thread_that_serves_two_requests_takes_no_tenant_from_one_to_the_other(server):
+    program = """
+        from concurrent.futures import ThreadPoolExecutor
+        from contextvars import copy_context
+
+        @route("first")
+        def first(request):
+            connection.use_settings({"app.tenant": 1})
+            own = executor.submit(copy_context().run, who).result()
+            return HttpResponse(f"{own} {in_thread(get, '/second')().content.decode()}")
+
+        route("second")(lambda request: HttpResponse(executor.submit(who).result()))
+        with ThreadPoolExecutor(1) as executor:
+            assert request("GET", "/first").body == "postgres/1 postgres/"
+    """
+    run(server, program, ALLOWED_HOSTS=["*"])
+
+
+def test_block_covers_a_late_template_and_a_commit_hook_and_a_request_covers_its_file(server):
+    program = """
+        import pickle
+        from django.http import FileResponse
+        from django.template.response import SimpleTemplateResponse
+        connection.settings_dict["ATOMIC_REQUESTS"] = True
+        seen = []
+
+        class Page(SimpleTemplateResponse):
+            rendered_content = property(lambda self: who())
+
+        class Report:
+            def __init__(self):
+                self.parts = (who().encode() for _ in "x")
+
+            def read(self, size):
+                return next(self.parts, b"")
+
+        @route("page")
+        @connection.use_settings({"role": "visitor"})
+        @connection.use_settings({"app.tenant": 7})
+        def page(request):
+            transaction.on_commit(lambda: seen.append(who()))
+            response = Page("none")
+            response.add_post_render_callback(lambda done: pickle.dumps(done) and None)  # as a cache does
+            return response
+
+        @route("file")
+        def file(request):
+            connection.use_settings({"app.tenant": 8})
+            return FileResponse(Report())
+
+        route("plain")(lambda request: FileResponse(open(sys.executable, "rb")))
+        assert (request("GET", "/page").body, seen) == ("visitor/7", ["visitor/7"])
+        assert request("GET", "/file").body == "postgres/8"
+        assert get("/plain").file_to_stream is not None  # so the server can use sendfile()
+    """
+    run(server, program)
+
+
+@pytest.mark.parametrize("job", ["in_transaction", "with_own_lock"])
+def test_worker_hears_of_a_lock_that_is_lost_during_a_job(server, job):
+    program = """
+        def lose():
+            connection.pool.query("select pg_terminate_backend(%s, 30000)", [pid])
+
+        def in_transaction():
+            error_of(transaction.atomic(lambda: (lose(), sql("select 1"))))
+
+        def with_own_lock():
+            sql("select pg_advisory_lock(2)")
+            sql("select pg_advisory_unlock(2)")
+            lose()
+
+        pid = sql("select pg_backend_pid() from pg_advisory_lock(1)")
+        close_old_connections()
+        JOB()
+        assert "advisory lock" in str(error_of(close_old_connections))
+        close_old_connections()
+        assert sql("select 1") == 1
+    """
+    run(server, program.replace("JOB", job))
+
+
+def test_worker_keeps_a_held_cursor_when_another_is_closed(server):
+    program = """
+        with connection.chunked_cursor() as outer:
+            outer.execute("select 7")
+            with connection.chunked_cursor() as inner:
+                inner.execute("select 8")
+            close_old_connections()
+            assert outer.fetchone() == (7,)
+        close_old_connections()
+        assert connection.pool.metrics().in_use == 0
+    """
+    run(server, program)
+
+
+def test_atomic_raises_its_commits_own_error_and_borrows_nothing_after_a_loss(server):
+    program = """
+        sql("create or replace function die() returns trigger language plpgsql as "
+            "$$ begin perform pg_terminate_backend(pg_backend_pid()), pg_sleep(30); return null; end $$")
+        sql("create constraint trigger die after insert on t initially deferred "
+            "for each row execute function die()")
+        hooks = []
+
+        @transaction.atomic
+        def write():
+            sql("insert into t values (1)")
+            transaction.on_commit(lambda: hooks.append(1))
+
+        assert isinstance(error_of(write).__cause__, syncpool.CommitOutcomeUnknown)
+        assert connection.connection is None  # a checkout could fail, and say that nothing was run
+        with transaction.atomic():
+            sql("drop function die cascade")
+        assert connection.get_autocommit() and not hooks
+    """
+    run(server, program)

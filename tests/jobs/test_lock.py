@@ -357,11 +357,15 @@ def test_a_django_command_commits_only_under_the_lock(server):
 
 def test_a_routers_replica_is_not_asked_for_the_lock(pair):
     with syncpool.Router(pair.primary.conninfo(), [pair.standby.conninfo()]) as router:
+
+        def is_read_on_replica(autocommit):
+            with router.replica() as conn:
+                conn.autocommit = autocommit
+                return conn.execute("select pg_is_in_recovery(), pg_typeof(1)").fetchone()[0]
+
         with router.pool.lock("job"):
-            for autocommit in (False, True):
-                with router.replica(fallback=False) as conn:
-                    conn.autocommit = autocommit
-                    assert conn.execute("select pg_is_in_recovery(), pg_typeof(1)").fetchone()[0]
+            # The replica serves once it has all that was committed before the lock.
+            until(lambda: is_read_on_replica(False) and is_read_on_replica(True))
             router.pool.query(INSERT)
     assert ids(pair.primary) == [1]
 

@@ -249,3 +249,31 @@ def test_settings_that_cannot_work_are_refused_with_the_cause(server):
 def test_replicas_as_people_write_them():
     assert conninfos("a, b:5433 [::1]:7", 6432) == ["host=a port=6432", "host=b port=5433", "host=::1 port=7"]
     assert conninfos(["", " a "], "") == ["host=a"]
+
+
+def test_a_locks_holder_reads_what_the_last_one_wrote(paused):
+    program = """
+        def holding(work):
+            with connection.pool.lock("job"):
+                return work()
+
+        route("first", lambda: holding(write))
+        route("second", lambda: holding(look))
+        route("both", lambda: [Row.objects.update(later=1), holding(int)])
+        Browser().get("/first")
+        assert (Browser().get("/").json(), Browser().get("/second").json()) == (STALE, FRESH)
+        assert COOKIE in Browser().get("/both").cookies and not Browser().get("/second").cookies
+    """
+    run(paused, program)
+
+
+def test_a_worker_leaves_a_replica_that_falls_behind(paused):
+    program = """
+        from syncpool._runtime.clock import Clock
+        assert look("replica") == STALE
+        in_thread(write)()
+        until(lambda: connection.router.metrics().replicas[0].lag)
+        Clock.now = lambda now=Clock.now: now() + 700
+        assert look("replica") == FRESH
+    """
+    run(paused, program)
