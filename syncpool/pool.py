@@ -379,10 +379,10 @@ class ConnectionPool(Generic[Conn]):
         :param timeout: How long to wait while another session holds it. ``None`` is no limit.
         :raises LockUnavailable: If it is still held after `timeout`.
         """
-        from ._jobs.lock import holding, key_of
+        from ._jobs.lock import LockBlock, key_of
 
         key_of(name)
-        return holding(self._handle, name, checked.seconds_or_never("timeout", timeout))
+        return LockBlock(self._handle, name, checked.seconds_or_never("timeout", timeout))
 
     def listen(
         self, *channels: str, on_reconnect: Callable[[], object] | None = None, conninfo: str | None = None

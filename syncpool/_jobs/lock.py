@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import Any, NoReturn
 
 import psycopg
 
@@ -51,8 +52,24 @@ def _rows_of(key: int) -> bytes:
     return _ROWS % (*divmod(key % 2**64, 2**32), 1)
 
 
+class LockBlock:
+    """What `ConnectionPool.lock` returns. It decorates nothing: a generator's body would run without it."""
+
+    def __init__(self, handle: PoolHandle, name: str | int, timeout: float) -> None:
+        self._block = _holding(handle, name, timeout)
+
+    def __enter__(self) -> Lock:
+        return self._block.__enter__()
+
+    def __exit__(self, *exc_info: Any) -> bool | None:
+        return self._block.__exit__(*exc_info)
+
+    def __call__(self, function: object) -> NoReturn:
+        raise TypeError("lock() is not a decorator: put `with pool.lock(...):` inside the function")
+
+
 @contextmanager
-def holding(handle: PoolHandle, name: str | int, timeout: float) -> Iterator[Lock]:
+def _holding(handle: PoolHandle, name: str | int, timeout: float) -> Iterator[Lock]:
     """Take a lock, and have every commit in the caller's context make sure of it."""
     lock, scope = Lock(handle, name), Scope(current_scope())
     heartbeat = Worker(handle.reporter.thread_name("lock"), lock, Lock._beat)

@@ -182,6 +182,11 @@ class Maintenance:
             )
             self._report_leak(checkout, Clock.now() - checkout.lent_at, problem)
 
+    def report_uncommitted(self, checkout: Checkout) -> None:
+        """Report a loan whose transaction may have written, and ends with the process."""
+        problem = "the process is ending with a transaction open, so any write in it is not committed"
+        self._reporter.log(logging.WARNING, f"{problem}. Holder: {checkout.describe()}")
+
     def cut_loan(self, checkout: Checkout, why: str) -> None:
         """End a loan under its borrower, and cancel its query. Does nothing if the loan has ended."""
         for holder in self._state.reserve_from(checkout):

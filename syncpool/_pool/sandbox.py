@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+from collections.abc import Sequence
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +12,11 @@ from typing import Any
 
 import psycopg
 
+from .._runtime.scope import Guard
 from .._session.connection import PooledConnection, checkout_of
 from .._session.deadline import passed_for, rolled_back
 from .._session.loan import Loan
+from .._session.outcome import guards_of
 from .._session.protocol import INERROR
 from .._session.query import ask
 from .checkout import CallSite, CheckoutOptions, ThreadId, current_thread_id
@@ -33,6 +36,8 @@ class _Borrower:
     #: Where its present transaction began.
     savepoint: str = ""
     is_dirty: bool = False
+    #: The locks under which that has written.
+    guards: Sequence[Guard] = ()
 
 
 class Sandbox:
@@ -95,9 +100,10 @@ class Sandbox:
             return wait(*args, **kwargs)
         finally:
             borrower.is_dirty |= self._loan.is_write_pending
+            borrower.guards = [*dict.fromkeys([*borrower.guards, *self._loan.guards])]
 
     def _begin(self, borrower: _Borrower) -> None:
-        borrower.savepoint, borrower.is_dirty = f"syncpool_{next(self._numbers)}", False
+        borrower.savepoint, borrower.is_dirty, borrower.guards = f"syncpool_{next(self._numbers)}", False, ()
         self._run(f"savepoint {borrower.savepoint}")
 
     def _commit(self, borrower: _Borrower) -> None:
@@ -106,6 +112,7 @@ class Sandbox:
                 return
             try:
                 self._run(_CHECK_DEFERRED, in_time=True)
+                self._check_locks(borrower)
             except psycopg.Error:
                 self._roll_back(borrower)
                 raise
@@ -113,6 +120,13 @@ class Sandbox:
             for each in self._borrowers:
                 if each is borrower or not (each.is_dirty or each.conn._num_transactions):
                     self._begin(each)
+
+    def _check_locks(self, borrower: _Borrower) -> None:
+        """Raise if a lock is known to be lost. Asking the server would hold up the lock's next holder."""
+        self._loan.nothing_pending()
+        for guard in (*borrower.guards, *guards_of(borrower.conn, borrower.loan)):
+            if error := guard.failure():
+                raise error
 
     def _roll_back(self, borrower: _Borrower) -> None:
         with self._lock:
@@ -125,7 +139,7 @@ class Sandbox:
             self._run(f"rollback to {borrower.savepoint}")
             self._loan.unwound()
             self._session.statements.forget()
-            borrower.is_dirty = False
+            borrower.is_dirty, borrower.guards = False, ()
             for each in self._borrowers:  # the later savepoints have gone
                 if int(each.savepoint.rpartition("_")[2]) > int(borrower.savepoint.rpartition("_")[2]):
                     self._begin(each)

@@ -344,16 +344,20 @@ def detach_inherited() -> None:
             _sessions.pop(session, None)
 
 
-def cancel_orphan_queries() -> None:
-    """Stop the queries that nobody is waiting for at exit, which would outlive the process."""
+def end_at_exit() -> None:
+    """Stop the queries that nobody is waiting for, which would outlive the process, and report lost work."""
     for reference in _sessions.keyrefs():
         session = reference()
         if not (session and session.process.is_current_process()):
             continue
         if session.has_orphan_query or session.undo is not None:
             session.cut(CloseReason.INTERRUPTED, "the process is ending")
+            continue
+        checkout = session.borrower and getattr(session.borrower(), "_checkout", None)
+        if checkout and (loan := session.loan) and loan.is_write_pending and loan.in_transaction:
+            checkout.lender.maintenance.report_uncommitted(checkout)
     cancel.wait_for_all(cancel.CANCEL_TIMEOUT / 2)
 
 
-atexit.register(cancel_orphan_queries)
+atexit.register(end_at_exit)
 fork_hooks.register(after_in_child=detach_inherited)

@@ -98,11 +98,14 @@ class SyncPool:
         loans = self._loans()
         if checkout := loans.checkouts.get(self):
             return checkout[1]
-        # It would miss the write. And if it fell back, requests with one connection would wait for a second.
-        if reader := loans.checkouts.get(self._reader):
-            state.hand_over(reader[1], loans.own_scope)
-            loans.release(self._reader)
-        return loans.borrow(self, checkout_context(self._database(current_flask()).pool, calling_frame()))
+        with loans.lock:
+            if checkout := loans.checkouts.get(self):
+                return checkout[1]
+            # It would miss the write. And if it fell back, requests with one connection would wait for two.
+            if reader := loans.checkouts.get(self._reader):
+                state.hand_over(reader[1], loans.own_scope)
+                loans.release(self._reader)
+            return loans.borrow(self, checkout_context(self._database(current_flask()).pool, calling_frame()))
 
     @property
     def replica(self) -> Connection:
@@ -111,7 +114,10 @@ class SyncPool:
         It is read-only, and comes from a replica that is fresh enough, or else from the primary. While the
         request holds `connection`, this is that same connection.
         """
-        loans, database = self._loans(), self._database()
+        with (loans := self._loans()).lock:
+            return self._to_read(loans, self._database())
+
+    def _to_read(self, loans: Loans, database: Database) -> Connection:
         if self in loans.checkouts or database.handle.sandbox is not None:
             return self.connection
         write = loans.scope.writes.get(database.family)

@@ -20,7 +20,18 @@ from .._runtime.scope import current_scope, finders
 from .._runtime.streams import Stream
 from .._session.connection import loan_of, pool_of
 from .._web.requests import give_cookie, is_shed, own_write, retry_headers
-from .loans import AROUND, ENDED, LOANS, SCOPE, Connection, Loans, context_notes, current_loans, find_scope
+from .loans import (
+    AROUND,
+    ENDED,
+    IS_OVER,
+    LOANS,
+    SCOPE,
+    Connection,
+    Loans,
+    context_notes,
+    current_loans,
+    find_scope,
+)
 
 _LAST_REQUEST = "_syncpool_last_request"
 
@@ -39,6 +50,8 @@ def install(app: Flask) -> None:
         setattr(app, name, _followed_by(end, getattr(app, name)))
     app.do_teardown_appcontext = _after_request(app.do_teardown_appcontext)  # type: ignore[method-assign]
     app.app_context = _noting_surroundings(app.app_context)  # type: ignore[method-assign]
+    app.test_request_context = _nesting(app.test_request_context)  # type: ignore[method-assign]
+    flask.appcontext_pushed.connect(_resume_context, app)
 
 
 def _rolling_back(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -199,6 +212,7 @@ def _end_request(exc: BaseException | None) -> None:
     if loans.in_view or (loans.scope.awaits_stream and loans.scope.opener == threading.get_ident()):
         return
     del context_notes()[LOANS][loans.request]
+    loans.is_over = True
     try:
         loans.end(exc)
     finally:
@@ -236,8 +250,24 @@ def _noting_surroundings(app_context: Callable[[], Any]) -> Callable[[], Any]:
     return make
 
 
+def _nesting(test_request_context: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(test_request_context)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        context = test_request_context(*args, **kwargs)
+        if flask.has_app_context():
+            vars(context.request)[AROUND] = current_scope(), threading.get_ident()
+        return context
+
+    return make
+
+
+def _resume_context(app: Flask, **kwargs: object) -> None:
+    context_notes().pop(IS_OVER, None)  # a stream pushes its context again
+
+
 def _end_context(exc: BaseException | None) -> None:
     notes = context_notes()
+    notes[IS_OVER] = True
     try:
         if loans := notes.get(LOANS):
             _end_all(loans, exc)
@@ -256,4 +286,5 @@ def _end_all(loans: dict[Any, Loans], exc: BaseException | None) -> None:
     ):
         exc = None
     for key in [key for key in reversed(loans) if not loans[key].scope.awaits_stream]:
-        loans.pop(key).end(exc)
+        (ending := loans.pop(key)).is_over = True
+        ending.end(exc)

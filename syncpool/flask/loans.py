@@ -1,4 +1,4 @@
-"""The scope of each request or app context, and the loans that one thread has made in it."""
+"""The scope of each request or app context, and the loans that have been made in it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import click
 import psycopg
 from flask import Flask, Request, current_app, g, has_app_context, has_request_context, request
 
+from .._runtime.locks import new_lock
 from .._runtime.scope import Scope, variable
 from .._session import holdings as state
 from .._web.requests import as_label, take_cookie
@@ -23,8 +24,10 @@ _g: Callable[[], object] = g._get_current_object
 _request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 current_flask: Callable[[], Flask] = current_app._get_current_object  # type: ignore[attr-defined]
 SCOPE, LOANS, _HOME = "_syncpool_scope", "_syncpool_loans", "_syncpool_g"
-#: In `g`: the scope and the thread in which the context was made, and its last request, during the teardown.
-AROUND, ENDED = "_syncpool_around", "_syncpool_ended"
+#: In `g` or a request: the scope and the thread in which it was made.
+AROUND = "_syncpool_around"
+#: In `g`: the scope of its last request, during the teardown, and a mark that the teardown is over.
+ENDED, IS_OVER = "_syncpool_ended", "_syncpool_is_over"
 
 
 def find_scope(inner: Scope | None) -> Scope | None:
@@ -56,28 +59,43 @@ def _part_of(unit: Scope, inner: Scope | None) -> Scope:
 
 def _around(block: Scope | None) -> Scope | None:
     """Return the scope whose settings this app context begins with. A `block` may be inside that."""
-    maker, thread = vars(_g()).get(AROUND, (None, None))
+    return _inner_of(vars(_g()).get(ENDED) or _maker_of(_g()), block)
+
+
+def _maker_of(context: object) -> Scope | None:
+    """Return the scope in which a context was made, if it is nested in that."""
+    maker, thread = vars(context).get(AROUND, (None, None))
     # One that is made for a worker or for later would keep that tenant for good.
     is_nested = thread == threading.get_ident() and maker and not (maker.is_over or maker.unit.is_over)
-    around: Scope | None = vars(_g()).get(ENDED) or (maker if is_nested else None)
-    return block if around is None or (block is not None and around in block.chain()) else around
+    return maker if is_nested else None
+
+
+def _inner_of(scope: Scope | None, block: Scope | None) -> Scope | None:
+    return block if scope is None or (block is not None and scope in block.chain()) else scope
 
 
 def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
     if not (databases := current_flask().extensions.get("syncpool")):
         return None
     if asked is None:
-        scope = vars(_g())[SCOPE] = Scope(outer := _around(outer), is_unit=True)
-        scope.writes.update(outer.unit.writes if outer else {})
+        scope = _nested_unit(_around(outer))
         command = click.get_current_context(silent=True)
         scope.label = as_label(command.command_path) if command else None
-        return scope
+        return vars(_g()).setdefault(SCOPE, scope)  # type: ignore[no-any-return]
     vars(asked)[_HOME] = _g()
-    scope = vars(asked)[SCOPE] = Scope.for_request(outer)
-    scope.opener = threading.get_ident()
+    # A test_request_context() is part of the work that has made it, as a task does for url_for().
+    maker = _maker_of(asked)
+    scope = _nested_unit(_inner_of(maker, outer)) if maker else Scope.for_request(outer)
+    vars(asked)[SCOPE], scope.is_request, scope.opener = scope, True, threading.get_ident()
     for database in databases.values():
-        if database.cookie:
+        if database.cookie and database.family not in scope.writes:
             take_cookie(scope, database.family, asked.cookies.get(database.cookie))
+    return scope
+
+
+def _nested_unit(outer: Scope | None) -> Scope:
+    scope = Scope(outer, is_unit=True)
+    scope.writes.update(outer.unit.writes if outer else {})
     return scope
 
 
@@ -100,10 +118,22 @@ class Loans:
         self.in_view = False
         #: Its work has been rolled back after an exception, so what follows is an error handler's.
         self.has_failed = False
+        #: Threads with a copy of the context share its loans. One at a time chooses and borrows.
+        self.lock = new_lock()
+        #: Nothing would commit a further loan.
+        self.is_over = IS_OVER in context_notes()
 
     def borrow(self, owner: object, context: CheckoutContext) -> Connection:
         conn = context.__enter__()
         self.checkouts[owner] = context, conn
+        # Either the end of the context sees the loan, or this sees the end.
+        if self.is_over:
+            error = RuntimeError(
+                "this request or app context has ended, so nothing would commit its connection. A thread "
+                "that outlasts it needs a context of its own: use `with app.app_context():`."
+            )
+            self.release(owner, error)
+            raise error
         return conn
 
     def release(self, owner: object, error: BaseException | None = None) -> None:
@@ -159,7 +189,7 @@ class Loans:
 
 
 def context_notes() -> dict[str, Any]:
-    """Return what is kept with the app context. No two threads share one, though several requests may."""
+    """Return what is kept with the app context. Several requests may share one."""
     return _g().__dict__
 
 
@@ -169,5 +199,4 @@ def current_loans() -> Loans:
     try:
         return notes[LOANS][key]  # type: ignore[no-any-return]
     except KeyError:
-        loans = notes.setdefault(LOANS, {})[key] = Loans(key)
-        return loans
+        return notes.setdefault(LOANS, {}).setdefault(key, Loans(key))  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ import pytest
 
 from syncpool import PoolTimeout
 
-from ..helpers import assert_whole, closes, ids, in_thread, sleeping, until
+from ..helpers import assert_whole, closes, ids, in_thread, run_python, sleeping, until
 
 pytestmark = pytest.mark.quick
 
@@ -112,3 +112,16 @@ def test_holder_comes_with_its_backends_pid(make_pool, caplog):
         with pytest.raises(PoolTimeout, match=f"backend pid {pid}$"):
             pool.getconn(timeout=0)
         until(lambda: re.search(f"possible leak.*backend pid {pid}", caplog.text))
+
+
+@pytest.mark.parametrize(("sql", "is_reported"), [("insert into t values (1)", True), ("select 1", False)])
+def test_write_that_is_uncommitted_at_exit_is_reported(server, table, sql, is_reported):
+    program = """
+        import logging, sys, syncpool
+        logging.basicConfig(stream=sys.stdout)
+        pool = syncpool.ConnectionPool(sys.argv[1])
+        conn = pool.getconn()
+        conn.execute(sys.argv[2])
+    """
+    log = run_python(program, server.conninfo(), sql)
+    assert bool(re.search(r"not committed.*borrowed at <string>:5", log)) == is_reported

@@ -1,7 +1,9 @@
 """A request is one unit of work: its tenant, its limits and its commits follow every loan."""
 
 import contextvars
+import sys
 import threading
+import traceback
 
 import flask
 import psycopg
@@ -13,6 +15,7 @@ from sqlalchemy.orm import Session
 
 import syncpool
 from syncpool._runtime.scope import current_scope, own_calls
+from syncpool.flask import SyncPool
 from syncpool.sqlalchemy import create_engine, engine_options
 from tests.testbed import PgBouncer
 
@@ -391,6 +394,63 @@ def test_nested_contexts_begin_with_the_settings_of_the_one_around_them(make, co
                 seen.append(one(db.connection, WHO))
         seen.append(one(db.connection, WHO))
     assert seen == ["visitor/1", "visitor/2", "visitor/1"]
+
+
+@pytest.mark.parametrize("context", ["app_context", "test_request_context"])
+def test_request_context_that_is_pushed_for_url_for_keeps_the_tenant_and_the_lock(make, server, context):
+    app, db = make()
+    with getattr(app, context)(), pytest.raises(syncpool.LockLost), db.pool.lock("job"):
+        db.use_settings({"app.tenant": 1})
+        server.sql("select pg_terminate_backend(pid, 30000) from pg_locks where locktype = 'advisory'")
+        with app.test_request_context():
+            seen = one(db.connection, WHO)
+            db.connection.execute("insert into t values (1)")
+    assert (seen, ids(server)) == ("postgres/1", [])
+
+
+@pytest.mark.parametrize("context", ["app_context", "test_request_context"])
+def test_threads_that_borrow_together_share_the_contexts_transaction(make, server, context):
+    app, db = make(max_size=2, min_size=0)
+
+    def insert(n):
+        db.connection.execute("insert into t values (%s)", [n])
+
+    with getattr(app, context)():
+        with db.pool.connection(), db.pool.connection():
+            threads = [in_thread(contextvars.copy_context().run, insert, n) for n in (1, 2)]
+            until(lambda: sum(map(is_borrowing, sys._current_frames().values())) == 2)
+        for join in threads:
+            join()
+    assert ids(server) == [1, 2]
+
+
+def is_borrowing(frame):
+    return any(each.f_code is SyncPool.connection.fget.__code__ for each, _ in traceback.walk_stack(frame))
+
+
+@pytest.mark.parametrize("context", ["app_context", "test_request_context"])
+def test_thread_that_outlasts_its_context_is_refused_a_connection(make, context):
+    app, db = make()
+    with getattr(app, context)():
+        copy = contextvars.copy_context()
+    with pytest.raises(RuntimeError, match="has ended"):
+        in_thread(copy.run, lambda: db.connection)()
+
+
+def test_rolled_back_refuses_a_commit_that_follows_its_lock(make):
+    app, db = make()
+
+    @app.post("/<int:releases>")
+    def view(releases):
+        with db.pool.lock("job"):
+            db.connection.execute("insert into t values (%s)", [releases])
+            if releases:
+                db.release()
+        return ""
+
+    with db.rolled_back(app):
+        assert [app.test_client().post(f"/{n}").status_code for n in (0, 1, 2)] == [500, 200, 200]
+        assert db.pool.query("select id from t order by id") == [(1,), (2,)]
 
 
 def test_context_that_is_made_for_a_worker_takes_no_tenant_there(make):

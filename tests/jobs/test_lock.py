@@ -68,6 +68,11 @@ def test_a_bad_name_is_refused(pool, name):
         pool.lock(name)
 
 
+def test_it_is_refused_as_a_decorator(pool):
+    with pytest.raises(TypeError, match="not a decorator"):
+        pool.lock("job")(lambda: (yield))
+
+
 def test_second_holder_is_refused_by_name_or_waits(any_route, server, monkeypatch):
     first, second, connect = any_route(name="first"), any_route(), link.Link.connect
     # The deadline is to end the wait for the lock, and not a connect that happens to be slow.

@@ -141,7 +141,7 @@ def test_cancel_works_when_the_program_has_loaded_libpq_itself(run):
     run("interrupt_soon()\ntry:\n    pool.query(SLEEP)\nexcept TimeoutError:\n    pass", first)
 
 
-@pytest.mark.parametrize("hook", ["detach_inherited", "cancel_orphan_queries"])
+@pytest.mark.parametrize("hook", ["detach_inherited", "end_at_exit"])
 def test_sessions_can_be_listed_while_another_thread_connects(server, hook):
     source = """
 from syncpool._session import session
