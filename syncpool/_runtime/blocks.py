@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 
 from .._config import options as checked
 from .._sql.settings import normalized
-from .scope import Scope, current_scope, variable
-from .streams import Stream, follow_stream
+from .scope import Layer, Scope, current_scope, variable
+from .streams import follow_stream
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -59,11 +59,35 @@ class SettingsBlock:
 
 
 def in_block(hook: Callable[[], object]) -> Callable[[], object]:
-    """Return a hook that will run under the settings of the block in which it is given, if there is one."""
-    scope = current_scope()
-    if not (scope and callable(hook) and any(isinstance(s.opener, SettingsBlock) for s in scope.chain())):
-        return hook
-    return functools.wraps(hook)(functools.partial(Stream(scope).run, hook))
+    """Return a hook that will run under the settings of the blocks in which it is given, if there are any."""
+    scopes = inner.chain() if (inner := current_scope()) else ()
+    layers = [layer for scope in scopes if isinstance(scope.opener, SettingsBlock) for layer in scope.layers]
+    return _Hook(hook, layers) if layers and callable(hook) else hook
+
+
+class _Hook:
+    """Passes for its function with a test that has captured it."""
+
+    def __init__(self, function: Callable[[], object], layers: list[Layer]) -> None:
+        self.__wrapped__, self._layers = function, layers
+
+    def __call__(self) -> object:
+        scope = Scope(current_scope())
+        scope.layers += self._layers
+        try:
+            scope.open()
+            return self.__wrapped__()
+        finally:
+            scope.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ == other
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
 
 def around_calls(

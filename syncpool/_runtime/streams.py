@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import inspect
 import io
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from .scope import Scope, own_calls, variable
@@ -33,10 +32,6 @@ class Stream:
             self._scope, self._calls = variable.get(), own_calls.get()  # the body may have a block open
             variable.set(outside)
             own_calls.set(calls)
-
-    def run(self, function: Callable[[], _Chunk]) -> _Chunk:
-        with self.resumed():
-            return function()
 
     def chunks(self, body: Iterable[_Chunk]) -> Iterator[_Chunk]:
         chunks = iter(body)
@@ -74,7 +69,7 @@ def follow_stream(result: Any) -> Any:
         return result
     stream = Stream(scope)
     if getattr(response, "is_rendered", None) is False:  # Django's TemplateResponse
-        response.render = partial(_render, response, partial(stream.run, response.render))
+        _render_in(stream, response)
     elif scope.unit.is_request:  # the integration runs the stream, and closes it too
         scope.unit.streams += ((response, scope),)
     elif is_generator:
@@ -97,6 +92,17 @@ def streams_code(response: Any) -> bool:
     return not isinstance(file, io.BytesIO)
 
 
-def _render(response: Any, render: Callable[[], object]) -> object:
-    vars(response).pop("render", None)  # a cache pickles the response as it is rendered
-    return render()
+def _render_in(stream: Stream, response: Any) -> None:
+    render = response.render
+
+    def render_now() -> object:
+        vars(response).pop("render", None)  # a cache pickles the response as it is rendered
+        with stream.resumed():
+            return render()
+
+    async def render_async() -> object:
+        vars(response).pop("render", None)
+        with stream.resumed():
+            return await render()
+
+    response.render = render_async if inspect.iscoroutinefunction(render) else render_now

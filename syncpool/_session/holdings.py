@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
 from typing import Any
 
 import psycopg
@@ -137,15 +136,13 @@ def keep_settings(conn: Any) -> tuple[dict[str, str], bool]:
     return made, is_all
 
 
-def undo_settings(conn: Any, only: Set[str] | None = None) -> None:
+def undo_settings(conn: Any) -> None:
     """Take back, from the loan's next statement, the settings that its own SQL is known to have made."""
     traces, loan = traces_of(conn), conn._loan
     names = traces.session_names - {""}
-    if only is not None:
-        names = (names | traces.local_names) & only
-    elif traces.calls:
+    if traces.calls:
         names |= {name for name in _read_settings(conn, loan)[0] if "." in name}
-    traces.settings_left(only)
+    traces.settings_left()
     if names:
         loan.take_settings().set_again(names)
 

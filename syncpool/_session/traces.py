@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Callable
 
 from .._sql.reader import Change, Effects
 from .._sql.settings import PER_TRANSACTION
@@ -51,6 +51,8 @@ class Traces:
         self.has_any |= bool(changes or effects.calls or effects.leftovers)
         self.leftovers.update(effects.leftovers)
         self.locks = max(0, self.locks + ("lock" in effects.leftovers) - effects.unlocks)
+        if effects.unlocks and b"advisory_unlock_all" in sql.lower():
+            self.locks = 0
         is_call = effects.calls and self.has_every_call and sql not in self.calls
         if not (changes or is_call) or is_renewed():
             return
@@ -71,7 +73,7 @@ class Traces:
         self.local_names.clear()
         self._resets.clear()
 
-    def settings_left(self, only: Set[str] | None = None) -> None:
-        """Note that the settings so far, or `only` some of them, are no longer the loan's own."""
-        for names in self.session_names, self.local_names:
-            names.difference_update([*names] if only is None else only)
+    def settings_left(self) -> None:
+        """Note that the settings so far are no longer the loan's own."""
+        self.session_names.clear()
+        self.local_names.clear()

@@ -24,7 +24,6 @@ from .._runtime.fork import ProcessMark, process_mark
 from .._runtime.scope import Scope, Write, current_scope
 from .._session import holdings as state
 from .._session.connection import checkout_of, loan_of, pool_of
-from .._sql.settings import normalized
 from . import blocks, callers, checks, config, pools, replicas, requests, retry, threads
 from .creation import DatabaseCreation
 from .patching import Asked, hide_pool, mix_in
@@ -32,6 +31,7 @@ from .schema import DatabaseSchemaEditor
 
 DjangoWrapper = base.DatabaseWrapper
 _CONNECTS_BY_ITSELF = "the engine's get_new_connection() connects by itself. Have it call super()"
+_MODES = [f"default_transaction_{mode}" for mode in ("isolation", "read_only", "deferrable")]
 
 register(checks.check_databases, "syncpool")
 requests.install()
@@ -306,16 +306,16 @@ class DatabaseWrapper(DjangoWrapper):
     def _follow_command(self) -> None:
         """Give ``command_settings`` to a loan that is older than ``call_command()``, or end them after it."""
         loan, settings = loan_of(self.connection), self._command_settings
-        if loan is None or _is_in_request() or self._has_command_settings == callers.is_management_command():
+        if loan is None or _is_in_request():
             return
-        self._has_command_settings = not self._has_command_settings
-        if self._has_command_settings:
-            loan.own_settings = {**settings, **loan.own_settings}
-            state.undo_settings(self.connection, normalized(settings).keys())
-        else:
-            loan.own_settings = {
-                name: value for name, value in loan.own_settings.items() if name not in settings
-            }
+        if self._has_command_settings and not callers.is_management_command():
+            others = {name: value for name, value in loan.own_settings.items() if name not in settings}
+            self._has_command_settings, loan.own_settings = False, others
+        elif not self._has_command_settings and callers.is_running_command():
+            # The loan's own SET prevails, as it does later, and an open transaction keeps its modes.
+            kept = {*loan.take_traces().own_names, *(() if self.autocommit else _MODES)}
+            added = {name: value for name, value in settings.items() if name.lower() not in kept}
+            self._has_command_settings, loan.own_settings = True, {**added, **loan.own_settings}
 
     def _borrow_to_read(self, entry: pools.Entry) -> psycopg.Connection[Any]:
         primary = self._primary()
@@ -404,8 +404,8 @@ class DatabaseWrapper(DjangoWrapper):
             self._has_lost_lock = False
             if not (threads.is_in_request() or state.traces_of(self.connection).locks):
                 raise OperationalError(
-                    "the connection has been lost, and with it this worker's advisory lock. Take it again, "
-                    "best with connection.pool.lock()."
+                    "the connection has been lost, and with it any advisory lock that this worker held. Take "
+                    "it again, best with connection.pool.lock()."
                 )
 
     def _holds_between_jobs(self) -> bool:
@@ -445,7 +445,11 @@ class DatabaseWrapper(DjangoWrapper):
         """Return a replica alias's connection if it would show stale rows, and has nothing to lose."""
         if not (self._replica_of and self.connection is not None and self._entry and self._entry.router):
             return
-        if (self._is_behind() or is_lagging(self._entry.router, self.connection)) and not self._is_busy():
+        # Lag alone is no reason to drop what a stored function may have set.
+        is_stale = (
+            is_lagging(self._entry.router, self.connection) and state.traces_of(self.connection).is_empty
+        )
+        if (is_stale or self._is_behind()) and not self._is_busy():
             self.close()
 
     def prepare_database(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import threading
 import traceback
 from collections.abc import Collection
 from functools import wraps
@@ -14,7 +15,8 @@ from django.core.management.base import BaseCommand
 from django.http import HttpRequest
 
 _CELERY_HOOKS = ("on_task_prerun", "on_task_postrun", "on_worker_process_init")
-_running: list[BaseCommand] = []
+#: The thread of each command that is running.
+_running: list[int] = []
 
 
 def is_management_command() -> bool:
@@ -27,6 +29,11 @@ def is_management_command() -> bool:
     ):
         return True
     return _was_loaded_by_command and _is_inside("django.core.management", ("execute", "call_command"))
+
+
+def is_running_command() -> bool:
+    """Return whether this very thread is running a command."""
+    return threading.get_ident() in _running
 
 
 def is_celery_cleanup() -> bool:
@@ -54,11 +61,11 @@ def _is_inside(module: str, functions: Collection[str]) -> bool:
 def _noting(execute: Any) -> Any:
     @wraps(execute)
     def run(command: BaseCommand, /, *args: Any, **options: Any) -> Any:
-        _running.append(command)
+        _running.append(thread := threading.get_ident())
         try:
             return execute(command, *args, **options)
         finally:
-            _running.remove(command)
+            _running.remove(thread)
 
     return run
 

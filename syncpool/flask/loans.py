@@ -66,8 +66,9 @@ def _maker_of(context: object) -> Scope | None:
     """Return the scope in which a context was made, if it is nested in that."""
     maker, thread = vars(context).get(AROUND, (None, None))
     # One that is made for a worker or for later would keep that tenant for good.
-    is_nested = thread == threading.get_ident() and maker and not (maker.is_over or maker.unit.is_over)
-    return maker if is_nested else None
+    if maker is None or thread != threading.get_ident() or maker.unit.is_over:
+        return None
+    return next((scope for scope in maker.chain() if not scope.is_over), None)
 
 
 def _inner_of(scope: Scope | None, block: Scope | None) -> Scope | None:

@@ -85,7 +85,7 @@ def _prepared(level: IsolationLevel | None, bind: Any) -> Engine:
         )
     name = level and level.name.replace("_", " ")
     is_ready = not name or bind.get_execution_options().get("isolation_level") == name
-    return bind if is_ready else bind.execution_options(isolation_level=name)
+    return bind if is_ready else sessions.stand_in(bind, isolation_level=name)
 
 
 def _watch(attempt: retry.Attempt, session: Session, transaction: object, connection: Any) -> None:

@@ -17,7 +17,7 @@ from functools import partial, wraps
 from typing import Any
 
 import psycopg
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection, Engine, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from .._pool.context import end_early
@@ -31,8 +31,8 @@ from .record import Record
 _Kept = dict[Record, Lender]
 #: Each session that has ever kept a connection, with those that it has just now.
 _kept: weakref.WeakKeyDictionary[Session, _Kept] = weakref.WeakKeyDictionary()
-#: While such a session asks a bind for a connection: what it has kept, and that bind.
-_asking: ContextVar[tuple[_Kept, Any] | None] = ContextVar("syncpool.sqlalchemy.asking", default=None)
+#: Such a session, and the bind that it is asking for a connection.
+_asking: ContextVar[tuple[Session, Any] | None] = ContextVar("syncpool.sqlalchemy.asking", default=None)
 
 
 @event.listens_for(Session, "after_begin")
@@ -40,7 +40,7 @@ def _note_transaction(session: Session, transaction: SessionTransaction, connect
     record = getattr(connection._dbapi_connection, "_connection_record", None)
     # A session that is bound to a Connection leaves that open.
     if isinstance(record, Record) and transaction.parent is None and transaction._connections[connection][3]:
-        record.transaction, record.bind = weakref.ref(transaction), connection.engine
+        record.transaction, record.bind = weakref.ref(transaction), _original(connection.engine)
 
 
 def end_with_reset(proxy: Any, *, commit: bool) -> bool:
@@ -75,16 +75,38 @@ def resume(lender: Lender) -> Record | None:
     if (asking := _asking.get()) is None:
         return None
     _asking.set(None)  # a listener may connect too
-    kept, bind = asking
-    scope, found = current_scope(), [record for record, other in kept.copy().items() if other is lender]
+    session, bind = asking
+    kept, binds = kept_for(session), [session.bind, *_binds_of(session).values()]
+    found = [record for record, other in kept.copy().items() if other is lender]
+    # Each of the session's binds has its own. One that has been replaced hands its connection on.
     for record in sorted(found, key=lambda record: record.bind is not bind):
-        if kept.pop(record, None) is None:
+        if (record.bind is not bind and record.bind in binds) or not kept.pop(record, None):
             continue
-        origin = _request_of(record)
-        if not (origin and scope and scope.unit.is_request and scope.unit is not origin):
+        if not _is_of_other_request(record):
             return record
-        record._owner.give_back(record)  # its state is another request's
+        record._owner.give_back(record)
     return None
+
+
+def stand_in(bind: Engine, **options: Any) -> Engine:
+    """Return a copy of an engine with other options, which gets the connection that is kept for that one."""
+    vars(copy := bind.execution_options(**options))["_syncpool_original"] = _original(bind)
+    return copy
+
+
+def _original(bind: object) -> Any:
+    return getattr(bind, "_syncpool_original", bind)
+
+
+def _binds_of(session: Session) -> Any:
+    return vars(session).get("binds") or vars(session).get("_Session__binds", {})  # the latter before 2.1
+
+
+def _is_of_other_request(record: Record) -> bool:
+    origin, scope = _request_of(record), current_scope()
+    if origin is None or (scope and origin in scope.chain()):
+        return False
+    return origin.is_over or bool(scope and scope.unit.is_request)
 
 
 def keep(lender: Lender, record: Record, transaction: SessionTransaction | None) -> bool:
@@ -159,9 +181,9 @@ def _is_in_listener(loan: object) -> bool:
 def _offering_kept(connect: Callable[..., Any]) -> Any:
     @wraps(connect)
     def for_bind(transaction: SessionTransaction, bind: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (_kept and (kept := _kept.get(transaction.session))):
+        if not (_kept and _kept.get(transaction.session)):
             return connect(transaction, bind, *args, **kwargs)
-        token = _asking.set((kept, bind))
+        token = _asking.set((transaction.session, _original(bind)))
         try:
             return connect(transaction, bind, *args, **kwargs)
         finally:

@@ -84,12 +84,27 @@ def test_only_commands_get_command_settings(server, scratch):
         call_command(Report())
         assert limit() == "1min"
 
-        # A script that holds a connection, with a lock and a limit of its own, and then runs a command.
-        sql("select pg_advisory_lock(1); set statement_timeout = '2min'")
+        # A script that holds a connection, with a lock or a transaction on it, and then runs a command.
+        sql("select pg_advisory_lock(1)")
         call_command(Report())
+        with transaction.atomic():
+            assert limit() == "1min"
+            call_command(Report())
         assert limit() == "1min" and sql("select pg_advisory_unlock(1)")
+
+        class Look(BaseCommand):
+            def handle(self, **options):
+                seen.extend([limit(), worker.submit(limit).result()])
+
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(1) as worker:
+            seen = [worker.submit(limit).result()]
+            sql("set statement_timeout = '2min'")
+            call_command(Look())
+        assert [*seen, limit()] == ["1min", "2min", "1min", "2min"], seen
     """
-    pool = LIMITS | {"settings": {"statement_timeout": "1min"}, "replicas": []}
+    in_commands = {"statement_timeout": 0, "default_transaction_read_only": "off"}
+    pool = {"settings": {"statement_timeout": "1min"}, "command_settings": in_commands, "replicas": []}
     replica = {"ENGINE": "syncpool.django", "REPLICA_OF": "default"}
     run_django(program, database(server, pool, NAME=scratch), {"replica": replica})
 

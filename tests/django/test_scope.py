@@ -492,6 +492,36 @@ def test_block_covers_a_late_template_and_a_commit_hook_and_a_request_covers_its
     run(server, program)
 
 
+def test_commit_hook_takes_only_the_settings_of_its_blocks(server):
+    program = """
+        from django.test import TestCase
+
+        def hook():
+            sql("insert into t values (current_setting('app.tenant')::int)")
+
+        with transaction.atomic(), connection.pool.lock("job"), connection.use_settings({"app.tenant": 7}):
+            with TestCase.captureOnCommitCallbacks() as captured:
+                transaction.on_commit(hook)
+        assert captured == [hook] and captured[0].__qualname__ == "hook"
+        assert sql("select id from t") == 7
+    """
+    run(server, program)
+
+
+def test_decorator_covers_a_template_that_is_rendered_by_a_coroutine(server):
+    program = """
+        from django.template.response import SimpleTemplateResponse
+
+        class Page(SimpleTemplateResponse):
+            async def render(self):
+                return HttpResponse(await sync_to_async(who)())
+
+        route("")(connection.use_settings({"app.tenant": 7})(lambda request: Page("none")))
+        assert asyncio.run(AsyncClient().get("/")).content == b"postgres/7"
+    """
+    run(server, program)
+
+
 @pytest.mark.parametrize("job", ["in_transaction", "with_own_lock"])
 def test_worker_hears_of_a_lock_that_is_lost_during_a_job(server, job):
     program = """
@@ -511,7 +541,11 @@ def test_worker_hears_of_a_lock_that_is_lost_during_a_job(server, job):
         JOB()
         assert "advisory lock" in str(error_of(close_old_connections))
         close_old_connections()
-        assert sql("select 1") == 1
+        sql("select pg_advisory_lock(1)")
+        pid = sql("select pg_backend_pid() from pg_advisory_lock(2)")
+        sql("select pg_advisory_unlock_all()")
+        JOB()
+        close_old_connections()
     """
     run(server, program.replace("JOB", job))
 

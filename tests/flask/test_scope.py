@@ -277,7 +277,7 @@ def test_session_that_outlives_its_request_takes_no_role_into_the_next(make):
 
 def test_session_of_a_thread_outlasts_the_request_that_began_it_but_serves_no_other(make):
     app, db = make()
-    session = Session(create_engine(db.pool))
+    session, jobs = Session(create_engine(db.pool)), []
 
     def become():
         session.execute(text("set role visitor"))
@@ -287,11 +287,17 @@ def test_session_of_a_thread_outlasts_the_request_that_began_it_but_serves_no_ot
         with session.begin():
             return session.scalar(text(WHO))
 
-    app.get("/start", endpoint="start")(lambda: in_thread(flask.copy_current_request_context(become))() or "")
+    @app.get("/start")
+    def start():
+        in_thread(flask.copy_current_request_context(become))()
+        jobs.append(flask.copy_current_request_context(batch))
+        return ""
+
     app.get("/next")(batch)
-    app.test_client().get("/start")
-    assert [batch(), app.test_client().get("/next").text] == ["visitor/", "postgres/"]
-    assert db.pool.metrics().in_use == 0
+    for other in (batch, lambda: app.test_client().get("/next").text):
+        app.test_client().get("/start")
+        assert [in_thread(jobs.pop())(), other()] == ["visitor/", "postgres/"]
+        assert db.pool.metrics().in_use == 0
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -463,6 +469,9 @@ def test_context_that_is_made_for_a_worker_takes_no_tenant_there(make):
     with app.app_context():
         db.use_settings({"app.tenant": 1})
         assert in_thread(work, app.app_context())() == "postgres/"
+        with db.pool.use_settings({"role": "visitor"}):
+            after_block = app.app_context()
+        assert work(after_block) == "postgres/1"
         for_later = app.app_context()
     assert work(for_later) == "postgres/"
 

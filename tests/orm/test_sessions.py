@@ -4,6 +4,8 @@ import pytest
 from sqlalchemy import Column, Integer, event, exc, text
 from sqlalchemy.orm import DeclarativeBase, Session
 
+from syncpool.sqlalchemy import run
+
 pytestmark = pytest.mark.usefixtures("table")
 PATH, LOCKS = (
     text("show search_path"),
@@ -71,3 +73,22 @@ def test_two_binds_on_one_pool_each_keep_their_own_state(make_engine, server):
             assert server.sql(LOCKS) == [(1,), (2,)]
             assert [session.scalar(PATH, bind_arguments=binds[n]) for n in order] == [f"s{n}" for n in order]
     assert engine.pool.checkedout() == 0
+
+
+def test_bind_with_no_state_takes_none_from_another(make_engine):
+    engine = make_engine()
+    with Session(engine) as session:
+        session.execute(text("set search_path = acme"))
+        session.commit()
+        other = engine.execution_options(isolation_level="AUTOCOMMIT")
+        assert session.scalar(PATH, bind_arguments={"bind": other}) != "acme"
+        assert session.scalar(PATH) == "acme"
+
+
+def test_state_follows_a_session_into_run_and_onto_a_new_bind(make_engine):
+    with Session(engine := make_engine()) as session:
+        session.execute(text("set search_path = acme"))
+        session.commit()
+        assert run(lambda: session, lambda each: each.scalar(PATH), isolation_level="serializable") == "acme"
+        session.bind = engine.execution_options(logging_token="later")
+        assert session.scalar(PATH) == "acme"

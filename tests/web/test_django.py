@@ -267,13 +267,18 @@ def test_a_locks_holder_reads_what_the_last_one_wrote(paused):
     run(paused, program)
 
 
-def test_a_worker_leaves_a_replica_that_falls_behind(paused):
-    program = """
+@pytest.mark.parametrize("has_called", [False, True])
+def test_a_worker_leaves_a_replica_that_falls_behind_unless_a_function_may_have_left_state(
+    paused, has_called
+):
+    program = f"""
         from syncpool._runtime.clock import Clock
         assert look("replica") == STALE
+        if {has_called}:
+            sql("select information_schema._pg_truetypid(null, null)", using="replica")
         in_thread(write)()
         until(lambda: connection.router.metrics().replicas[0].lag)
         Clock.now = lambda now=Clock.now: now() + 700
-        assert look("replica") == FRESH
+        assert look("replica") == (STALE if {has_called} else FRESH)
     """
     run(paused, program)
