@@ -92,6 +92,7 @@ class Record(_ConnectionRecord):
 
     def checkin(self, _fairy_was_created: bool = True) -> None:
         if self.fairy_ref is not None and self.fairy_ref() is None:
+            self.transaction = None  # a weak reference may still lead to a session that is being collected
             checkout = checkout_of(self.loan)
             if isinstance(checkout, Checkout) and checkout.lender.is_current_process():
                 checkout.lender.maintenance.report_collected(checkout, "its SQLAlchemy Session or Connection")

@@ -272,7 +272,9 @@ def test_a_worker_leaves_a_replica_that_falls_behind_unless_a_function_may_have_
     paused, has_called
 ):
     program = f"""
+        import logging
         from syncpool._runtime.clock import Clock
+        logging.disable(logging.WARNING)  # the router reports the lag
         assert look("replica") == STALE
         if {has_called}:
             sql("select information_schema._pg_truetypid(null, null)", using="replica")
