@@ -19,7 +19,7 @@ VENV ?= .venv
 ifeq ($(origin URL),command line)
 demo: export SYNCPOOL_DEMO_URL := $(value URL)
 endif
-unexport URL
+unexport URL ARGS
 MAKEOVERRIDES =
 # Hundreds of tests start a Python, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -42,10 +42,10 @@ quick: $(installed).quick
 	$(call pytest,4) --quick $(ARGS)
 
 test: $(installed).dev
-	$(call pytest,6) -m 'not slow' $(ARGS)
+	$(call pytest,6) -m 'not (slow or long)' $(ARGS)
 
 test-slow: $(installed).stacks
-	$(call pytest,3) -m slow $(ARGS)
+	$(call pytest,3) -m 'slow or long' $(ARGS)
 
 test-windows: $(installed).quick
 	$(python) -m tests.testbed.wine $(VENV)/windows -m pytest -n $(or $(JOBS),3) --dist worksteal --windows $(ARGS)

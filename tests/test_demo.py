@@ -204,6 +204,7 @@ def dead_port():
         yield reserved.getsockname()[1]
 
 
+@pytest.mark.long
 def test_an_unreachable_server_gets_one_clear_line(dead_port):
     assert_one_clear_line(run([*DEMO, url("app", PASSWORD, dead_port)]), "can't be reached")
 

@@ -219,6 +219,7 @@ def test_prometheus_drops_the_gauges_of_a_killed_process_and_keeps_its_counts(se
     assert printed.split() == ["3.0", "1.0", "1.0"]
 
 
+@pytest.mark.long
 def test_command_examines_and_loads_a_server(server):
     assert "connections" in run_module("syncpool", "doctor", server.conninfo())
     assert "max_size" in run_module(
@@ -228,5 +229,6 @@ def test_command_examines_and_loads_a_server(server):
     assert "knee" in curve.lower()
 
 
+@pytest.mark.long
 def test_demo_runs_without_make_on_the_users_server(server):
     assert "PASS" in run_module("examples.demo", SYNCPOOL_DEMO_URL=server.conninfo())

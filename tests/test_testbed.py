@@ -77,6 +77,7 @@ def engine(real_programs):
         yield engine
 
 
+@pytest.mark.long
 def test_local_programs_come_first(real_programs, apt_calls, engine):
     source = "from tests.testbed import *\nwith new_server() as db: print(db.sql('select 1'), db.home)"
     rows, home = run_python(source, TESTBED_PG_BIN=str(real_programs), **engine.environment).split()
@@ -86,6 +87,7 @@ def test_local_programs_come_first(real_programs, apt_calls, engine):
     assert not Path(home).exists()
 
 
+@pytest.mark.long
 def test_a_container_comes_before_an_install_and_restarts_on_one_loopback_port(apt_calls, engine):
     notice, *printed = run_python(WITHOUT_POSTGRESQL + RESTARTS, **engine.environment).splitlines()
     assert "runs in Docker" in notice
@@ -100,6 +102,7 @@ def test_a_container_comes_before_an_install_and_restarts_on_one_loopback_port(a
     assert not container.server.home.exists()
 
 
+@pytest.mark.long
 def test_an_engine_that_cannot_pull_the_image_gets_a_clear_error(apt_calls, engine):
     engine.has_images = False
     source = "try: testbed.new_server()\nexcept testbed.programs.Unavailable as error: print(error)"
@@ -187,6 +190,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.long
 def test_nothing_is_left_when_the_owner_is_killed(real_programs):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", OWNER], cwd=ROOT, **pipes) as owner:

@@ -9,6 +9,7 @@ from syncpool.cli import link, main
 from ..helpers import ROOT, run_python, stopped
 
 
+@pytest.mark.long
 def test_the_module_and_the_console_script_are_the_same_command():
     done = subprocess.run(
         [sys.executable, "-m", "syncpool", "size", "--cores", "8"], cwd=ROOT, capture_output=True, text=True

@@ -150,6 +150,7 @@ def test_a_pooler_is_detected_and_takes_the_fleets_connections(doctor, server, m
     assert finding["status"] == "unseen" and "max_client_conn above 5,000" in finding["remedy"]
 
 
+@pytest.mark.long
 def test_lag_is_not_the_age_of_the_last_commit(doctor, pair):
     age = "select now() - pg_last_xact_replay_timestamp() > '1 s'"
     until(lambda: pair.standby.sql(age)[0][0])

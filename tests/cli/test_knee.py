@@ -172,6 +172,7 @@ def test_a_query_that_outlasts_the_time_is_cancelled(cli, server, sql):
 STALLS = "select pg_sleep(600) from pg_stat_activity where application_name = 'syncpool' having count(*) > 1"
 
 
+@pytest.mark.long
 def test_a_server_that_stalls_midway_does_not_hold_it_up(cli, server, sql):
     report = cli("knee", sql(STALLS), "--seconds", 1, "--max-connections", 2, "--json").json
     assert len(report["points"]) == 1 and any("Time ran out at 2" in note for note in report["notes"])

@@ -81,6 +81,7 @@ def test_pool_never_gives_up_however_long_the_outage(make_pool, server):
     assert_whole(pool)
 
 
+@pytest.mark.long
 def test_reconnect_failed_is_called_for_a_missing_database(make_pool, server):
     alarms = []
     pool = make_pool(server.conninfo(dbname="absent"), reconnect_timeout=3, reconnect_failed=alarms.append)
@@ -88,6 +89,7 @@ def test_reconnect_failed_is_called_for_a_missing_database(make_pool, server):
     assert until(lambda: alarms, patience=20) == [pool]
 
 
+@pytest.mark.long
 def test_breaker_fails_callers_at_once_and_demand_closes_it(make_pool, server):
     pool = make_pool(min_size=0, timeout=1)
 
@@ -129,6 +131,7 @@ def test_breaker_stays_shut_while_the_pool_holds_a_live_connection(make_pool, se
         assert not pool.metrics().breaker_open
 
 
+@pytest.mark.long
 @pytest.mark.posix("its 200 threads swamp Wine")
 def test_twenty_pools_wait_on_a_stopped_server_without_a_stampede(make_pool, server):
     gauges = [Gauge() for _ in range(20)]
@@ -168,6 +171,7 @@ def test_num_workers_caps_connects(make_pool):
     assert gauge.peak <= 2
 
 
+@pytest.mark.long
 def test_hanging_connect_is_given_up_and_another_is_made(make_pool, relay):
     relay.hang_new = True
     pool = make_pool(relay.conninfo, min_size=1, timeout=60)

@@ -76,6 +76,7 @@ def test_servers_own_limit_takes_no_connection_to_another_server(make_pool):
         assert closes(elsewhere) == {} and closes(pools[0]) == {"yielded": 1}
 
 
+@pytest.mark.long
 def test_failover_pool_with_a_list_of_hosts_gets_a_slot(pair):
     pair.primary.sql("create role tenant login password 'sesame' connection limit 2")
     pair.catch_up()
@@ -152,6 +153,7 @@ def test_whose_limit_it_is_is_read_from_the_error(words, holder):
     assert is_out_of_slots(psycopg.OperationalError(error)) and limit_holder(error) == holder
 
 
+@pytest.mark.long
 def test_last_connection_and_every_thread_go_after_five_unused_minutes(make_pool, server, skip_ahead):
     pool = make_pool()
     for number in (1, 2):
@@ -201,6 +203,7 @@ def test_pool_that_was_only_used_for_a_lock_keeps_no_thread(server):
         until(lambda: not threads())
 
 
+@pytest.mark.long
 def test_pool_that_only_listens_has_no_thread_and_still_follows_a_failover(pair):
     moved = partial(pair.standby.sql, "notify jobs, 'moved'")
     with FailoverPool(pair.conninfo(), min_size=0, check_interval=0.1) as pool:
@@ -211,6 +214,7 @@ def test_pool_that_only_listens_has_no_thread_and_still_follows_a_failover(pair)
             assert [note.payload for note in listener.notifies(timeout=30, stop_after=1)] == ["moved"]
 
 
+@pytest.mark.long
 def test_empty_router_has_no_thread_and_serves_again(pair, skip_ahead):
     with Router(pair.primary.conninfo(), [pair.standby.conninfo()], check_interval=0.1) as router:
         for _ in range(2):
@@ -235,6 +239,7 @@ def test_start_is_not_lost_on_a_thread_that_is_about_to_end():
     until(lambda: owner.steps == 2 and not threads())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["gevent", "fork"])
 def test_slots_threads_and_names_in_another_kind_of_process(limited, pool_class, way):
     source = """

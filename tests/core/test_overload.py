@@ -37,6 +37,7 @@ def offer(request, per_second=40, seconds=4):
     return sum(result() for result in requests)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("set_up", ["settings", "check", "ping", "fallback"])
 def test_overloaded_pool_spends_its_round_trips_on_callers_that_it_serves(relay, set_up):
     options = {"check": {"check": select_one}, "ping": {"ping_after": 0}}.get(set_up, {})
@@ -123,6 +124,7 @@ def queue_of(seconds, bouncer):
         hogging()
 
 
+@pytest.mark.long
 def test_busy_pooler_is_not_taken_for_a_frozen_server(make_pool, server):
     with PgBouncer(server, default_pool_size=1) as bouncer:
         pool = make_pool(bouncer.conninfo(), pooler="transaction", min_size=2, ping_after=0, timeout=20)
@@ -145,6 +147,7 @@ def test_dead_link_to_a_pooler_is_replaced_within_the_checkout(make_pool, server
         pool.close()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("frozen", ["pooler", "server"])
 def test_frozen_pooler_or_server_is_left_for_another(server, frozen):
     with ExitStack() as stack:

@@ -24,6 +24,7 @@ def frequent_switches():
     sys.setswitchinterval(interval)
 
 
+@pytest.mark.long
 def test_random_operations_keep_every_invariant(make_pool, server, table, frequent_switches):
     pool = make_pool(min_size=1, max_size=4, max_idle=0.05, max_lifetime=0.5, ping_after=0.01, open=True)
     state = pool._handle.local().state
@@ -84,6 +85,7 @@ def test_random_operations_keep_every_invariant(make_pool, server, table, freque
     assert_whole(pool)
 
 
+@pytest.mark.long
 def test_no_caller_waits_for_more_than_one_turn_of_the_others(make_pool):
     """A turn is counted in loans, not in seconds: how many others were served during one caller's wait."""
     pool = make_pool(min_size=4, timeout=60, open=True)

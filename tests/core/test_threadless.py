@@ -193,6 +193,7 @@ def test_servers_are_looked_at_after_a_lookup_that_outlasts_the_round(barred, pa
             assert pool.metrics().connect_errors == 0
 
 
+@pytest.mark.long
 def test_primary_is_found_behind_a_host_that_never_answers(barred, server):
     with Relay((server.host, server.port)) as relay:
         relay.hang_new, began = True, Clock.now()

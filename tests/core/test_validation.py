@@ -59,6 +59,7 @@ def test_notification_on_an_idle_socket_is_not_taken_for_a_goodbye(make_pool, se
     assert pid_of(pool) == first
 
 
+@pytest.mark.long
 def test_frozen_connections_cost_one_probe_between_them(make_pool, relay):
     pool = make_pool(relay.conninfo, min_size=10, open=True)
     frozen = warm(pool)

@@ -67,6 +67,7 @@ def test_wrappers_that_an_earlier_app_has_made_are_pooled(server, tmp_path):
     run_app(program, database(server, CONN_MAX_AGE=None), apps=["early"], path=tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("run", [run_app, run_django])
 @pytest.mark.parametrize("age", [600, None])
 def test_conn_max_age_keeps_no_connection_out_of_the_pool(server, run, age):
@@ -83,6 +84,7 @@ def test_conn_max_age_keeps_no_connection_out_of_the_pool(server, run, age):
     run(program, database(server, {"max_size": 1}, CONN_MAX_AGE=age))
 
 
+@pytest.mark.long
 def test_conn_max_age_limits_the_age_of_connections(server):
     program = """
         def backend():
@@ -203,6 +205,7 @@ class Second(First):
 """
 
 
+@pytest.mark.long
 def test_the_test_runner_works_in_parallel(server, tmp_path):
     (tmp_path / "test_it.py").write_text(TESTS)
     databases = {"default": database(server, ENGINE=STOCK, CONN_MAX_AGE=600)}

@@ -105,6 +105,7 @@ def test_iterator_and_contrib_postgres(server):
     run_django(program, database(server, {"max_size": 1}), INSTALLED_APPS=["django.contrib.postgres"])
 
 
+@pytest.mark.long
 def test_errors_arrive_as_djangos(server, table):
     program = """
         import syncpool
@@ -344,6 +345,7 @@ def test_a_conninfo_in_one_setting_is_refused_without_its_password(server, pool)
     run_django(program, database(server, pool))
 
 
+@pytest.mark.long
 def test_atomic_block_with_one_query_takes_two_round_trips(server, relay):
     program = """
         for query in ("select 'warm'", "select 'first'"):

@@ -44,6 +44,7 @@ def manage(folder, databases, *arguments, apps=()):
     )
 
 
+@pytest.mark.long
 def test_migrate_builds_an_index_that_outlasts_the_statement_timeout(server, scratch, tmp_path):
     (tmp_path / "items/migrations").mkdir(parents=True)
     for name, text in {"models": "", "migrations/__init__": "", "migrations/0001_initial": MIGRATION}.items():

@@ -39,6 +39,7 @@ REQUESTS = """
 OVERLOAD = "syncpool.django.middleware.OverloadMiddleware"
 
 
+@pytest.mark.long
 def test_which_deadline_a_request_has(server):
     program = """
         from django.core.management import BaseCommand, call_command
@@ -131,6 +132,7 @@ def test_which_deadline_a_request_has(server):
     assert printed == "none\n"
 
 
+@pytest.mark.long
 def test_the_deadline_covers_statements_and_the_commit_and_keeps_the_connection(server, table):
     program = """
         from tests.helpers import closes
@@ -162,6 +164,7 @@ def test_the_deadline_covers_statements_and_the_commit_and_keeps_the_connection(
     assert ids(server) == [3, 4]
 
 
+@pytest.mark.long
 def test_atomic_and_savepoints_unwind_after_a_deadline(server, table):
     program = """
         from contextlib import ExitStack
@@ -193,6 +196,7 @@ def test_atomic_and_savepoints_unwind_after_a_deadline(server, table):
     assert ids(server) == [0, 1]
 
 
+@pytest.mark.long
 def test_the_page_for_a_500_has_a_new_deadline(server):
     program = """
         def handler500(request):
@@ -204,6 +208,7 @@ def test_the_page_for_a_500_has_a_new_deadline(server):
     run_django(REQUESTS + program, database(server, {"deadline": 60}), INSTALLED_APPS=["syncpool.django"])
 
 
+@pytest.mark.long
 def test_the_manuals_label_limit_and_queue_target_give_a_503(server):
     program = """
         def query(request):

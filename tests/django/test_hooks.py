@@ -180,6 +180,7 @@ def test_a_hook_that_sets_up_the_session_runs_for_each_loan_on_its_thread(server
     run(body, program, database(server, {"max_size": 1}, {"assume_role": role}, TIME_ZONE="Asia/Tokyo"))
 
 
+@pytest.mark.long
 def test_an_engine_can_leave_the_zone_and_the_role_alone(server, role, run):
     body = """
         def _configure_connection(self, connection):
@@ -192,6 +193,7 @@ def test_an_engine_can_leave_the_zone_and_the_role_alone(server, role, run):
     run(body, program, database(server, None, {"assume_role": role}, TIME_ZONE="Asia/Tokyo"))
 
 
+@pytest.mark.long
 def test_an_engine_may_name_djangos_class_and_have_options_of_its_own(server, run):
     body = """
         Database = psycopg

@@ -1,8 +1,11 @@
 """A full pool gives a 503, and a streaming response holds no connection that it doesn't need."""
 
+import pytest
+
 from .helpers import STOCK, database, run_django
 
 
+@pytest.mark.long
 def test_overload_is_a_503_from_a_view_or_a_later_middleware(server):
     program = """
         import asyncio, logging
@@ -37,6 +40,7 @@ def test_overload_is_a_503_from_a_view_or_a_later_middleware(server):
     )
 
 
+@pytest.mark.long
 def test_a_stream_keeps_its_connection_only_for_an_open_iterator_or_transaction(server, table):
     program = """
         from django.core.handlers.wsgi import WSGIHandler
@@ -88,6 +92,7 @@ def test_a_stream_keeps_its_connection_only_for_an_open_iterator_or_transaction(
     run_django(program, database(server), MIDDLEWARE=["syncpool.django.middleware.StreamingMiddleware"])
 
 
+@pytest.mark.long
 def test_decorator_of_a_plain_pool_covers_a_stream_in_a_project_without_the_app(server):
     program = f"""
         import asyncio, syncpool

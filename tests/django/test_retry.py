@@ -71,6 +71,7 @@ def run(request, server, table):
     return run
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", [None, "session", "transaction"])
 def test_attempts_are_repeated_at_their_level_and_hooks_run_once(run, server, mode):
     program = """
@@ -93,6 +94,7 @@ def test_attempts_are_repeated_at_their_level_and_hooks_run_once(run, server, mo
         run(program, {"pooler": mode}, PORT=bouncer.port)
 
 
+@pytest.mark.long
 def test_loss_is_retried_whether_the_commit_or_the_first_query_meets_it(run):
     run("""
         assert connection.run(Job(kill)) == 2 and taken() == [2]
@@ -231,6 +233,7 @@ def test_request_keeps_its_settings_and_label_on_a_new_connection(run):
     """)
 
 
+@pytest.mark.long
 def test_state_of_the_callers_own_sql_is_never_exchanged_away(run):
     run("""
         LOCKS = "select count(*) from pg_locks where locktype = 'advisory'"

@@ -125,6 +125,7 @@ def test_outside_a_request_settings_need_a_block(server):
     run(server, program)
 
 
+@pytest.mark.long
 def test_worker_keeps_its_lock_between_jobs_or_hears_of_its_loss(server):
     program = """
         sql("select pg_advisory_lock(42); set role visitor; set app.tenant = 7")
@@ -258,6 +259,7 @@ def test_what_an_atomic_request_sets_reaches_its_stream_and_its_error_page(serve
     run(server, program)
 
 
+@pytest.mark.long
 def test_error_page_under_asgi_uses_the_views_connection_and_returns_it(server):
     program = """
         from asgiref.testing import ApplicationCommunicator
@@ -296,6 +298,7 @@ RECEIVER = """
 """
 
 
+@pytest.mark.long
 def test_use_settings_prevails_over_a_receiver_whose_settings_then_come_back(server):
     program = """
         @route("<when>")
@@ -322,6 +325,7 @@ def test_worker_that_keeps_its_lock_keeps_a_receivers_settings(server):
     run(server, RECEIVER + program)
 
 
+@pytest.mark.long
 def test_async_job_hears_that_its_settings_need_a_block(server):
     program = """
         async def job():
@@ -360,6 +364,7 @@ def test_block_that_one_thread_is_about_to_enter_reaches_no_other_thread_of_the_
     run(server, program)
 
 
+@pytest.mark.long
 def test_settings_whose_result_is_kept_hold_for_the_view_and_its_stream(server):
     program = """
         def middleware(get_response):
@@ -508,6 +513,7 @@ def test_commit_hook_takes_only_the_settings_of_its_blocks(server):
     run(server, program)
 
 
+@pytest.mark.long
 def test_decorator_covers_a_template_that_is_rendered_by_a_coroutine(server):
     program = """
         from django.template.response import SimpleTemplateResponse
@@ -522,6 +528,7 @@ def test_decorator_covers_a_template_that_is_rendered_by_a_coroutine(server):
     run(server, program)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("job", ["in_transaction", "with_own_lock"])
 def test_worker_hears_of_a_lock_that_is_lost_during_a_job(server, job):
     program = """
@@ -550,6 +557,7 @@ def test_worker_hears_of_a_lock_that_is_lost_during_a_job(server, job):
     run(server, program.replace("JOB", job))
 
 
+@pytest.mark.long
 def test_worker_keeps_a_held_cursor_when_another_is_closed(server):
     program = """
         with connection.chunked_cursor() as outer:

@@ -27,6 +27,7 @@ def test_failing_resolver_retires_nothing_and_new_connections_still_open(server,
     assert closes(pool) == {}
 
 
+@pytest.mark.long
 def test_hung_resolver_fails_no_checkout_and_piles_up_no_threads(pair, names, follow, monkeypatch):
     monkeypatch.setattr("syncpool._runtime.bounded.LIMIT", 0.1)
     pool = follow(names.conninfo(pair.primary), check_interval=BRISK, max_size=3, open=True)
@@ -163,6 +164,7 @@ def test_reconnect_neither_opens_a_lazy_pool_nor_minds_a_closed_one(server, foll
     pool.reconnect()
 
 
+@pytest.mark.long
 def test_reconnect_from_many_threads_fails_no_request(server, follow):
     pool = follow(server.conninfo(), max_size=4, timeout=60)
 
@@ -177,6 +179,7 @@ def test_reconnect_from_many_threads_fails_no_request(server, follow):
     assert_whole(pool)
 
 
+@pytest.mark.long
 def test_reconnect_at_every_point_where_a_signal_handler_can_run(server, follow):
     pool = follow(server.conninfo(), min_size=1, timeout=30, open=True)
     previous = signal.signal(signal.SIGUSR1, lambda *args: pool.reconnect(grace=60))

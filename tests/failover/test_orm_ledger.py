@@ -103,6 +103,7 @@ def test_restarts_and_a_failover_lose_and_double_no_row(server, fails_over, mode
     print(run_app(f"{CLIENTS}\nfails_over, mode = {fails_over}, {mode!r}\n{LEDGER}", database(server)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fails_over", [False, True], ids=["ConnectionPool", "FailoverPool"])
 def test_greenlets_of_a_forked_child_retry_side_by_side(server, fails_over):
     program = f"""
@@ -149,6 +150,7 @@ def test_greenlets_of_a_forked_child_retry_side_by_side(server, fails_over):
     assert rows == [(number,) for number in range(-7, 8) if number]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("client", ["Django()", "Alchemy(pool)"])
 def test_write_on_a_former_primary_that_still_runs_moves_to_the_new_one(pair, client):
     program = f"""

@@ -38,6 +38,7 @@ def reads_go_on(pool, server):
     assert pool.query(PORT, timeout=30) == [(server.port,)]
 
 
+@pytest.mark.long
 def test_reads_go_on_and_writes_get_the_servers_error_until_it_is_writable(pair, follow, caplog):
     pool = follow(pair.conninfo(), timeout=1, check_interval=BRISK, ping_after=0, open=True)
     make_read_only(pair.primary)
@@ -59,6 +60,7 @@ def test_sessions_that_began_read_only_are_replaced_when_the_database_is_writabl
     writes_reach(pool, pair.primary)
 
 
+@pytest.mark.long
 def test_real_primary_is_followed_as_soon_as_one_appears(pair, follow):
     make_read_only(pair.primary)
     pool = follow(pair.conninfo(), timeout=1, check_interval=NEVER)
@@ -77,6 +79,7 @@ def test_writer_waits_out_a_switchover_that_is_shorter_than_the_timeout(pair, fo
     assert writer() == pair.primary.port
 
 
+@pytest.mark.long
 def test_each_spell_has_its_own_timeout(pair, follow, caplog):
     pool = follow(pair.conninfo(), timeout=2, check_interval=BRISK, ping_after=0)
     make_read_only(pair.primary)
@@ -93,6 +96,7 @@ def test_each_spell_has_its_own_timeout(pair, follow, caplog):
     )
 
 
+@pytest.mark.long
 def test_standby_is_never_settled_for(pair, follow):
     make_read_only(pair.standby)
     pool = follow(pair.standby.conninfo(), timeout=0.2, check_interval=BRISK)
@@ -100,6 +104,7 @@ def test_standby_is_never_settled_for(pair, follow):
         pool.getconn(timeout=2)
 
 
+@pytest.mark.long
 def test_stale_primary_is_never_settled_for(pair, follow):
     old, new = pair.servers
     pair.promote()
@@ -113,6 +118,7 @@ def test_stale_primary_is_never_settled_for(pair, follow):
         pool.getconn(timeout=3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stale_is_writable", [False, True])
 def test_read_only_server_on_a_higher_timeline_shows_the_other_to_be_stale(pair, follow, stale_is_writable):
     old, new = pair.servers
@@ -123,6 +129,7 @@ def test_read_only_server_on_a_higher_timeline_shows_the_other_to_be_stale(pair,
     assert pool.query(PORT, timeout=30) == [(new.port,)]
 
 
+@pytest.mark.long
 def test_read_only_server_is_not_settled_for_while_its_successor_may_be_out_of_reach(pair, follow):
     make_read_only(pair.primary)
     pair.promote()

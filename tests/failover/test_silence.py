@@ -46,6 +46,7 @@ def assert_cut(borrowers, message=CUT):
             borrower()
 
 
+@pytest.mark.long
 def test_loans_on_a_frozen_leader_wait_for_neither_the_next_check_nor_their_grace(pair, link, follow):
     pool = follow(link.listed, max_size=2, check_interval=NEVER, grace=NEVER, timeout=30)
     borrowers = freeze_with_all_on_loan(pool, link)
@@ -54,6 +55,7 @@ def test_loans_on_a_frozen_leader_wait_for_neither_the_next_check_nor_their_grac
     assert_cut(borrowers)
 
 
+@pytest.mark.long
 def test_loans_on_a_frozen_server_are_not_cut_while_no_other_has_taken_over(pair, link, follow):
     pool = follow(link.listed, max_size=2, grace=0)
     borrowers = freeze_with_all_on_loan(pool, link)
@@ -65,6 +67,7 @@ def test_loans_on_a_frozen_server_are_not_cut_while_no_other_has_taken_over(pair
     assert (port_of(pool), closes(pool)) == (pair.primary.port, {})
 
 
+@pytest.mark.long
 def test_loan_that_still_gets_answers_keeps_its_grace_though_logins_hang(pair, link, follow):
     old = pair.primary
     pool = follow(link.listed, grace=NEVER)
@@ -78,6 +81,7 @@ def test_loan_that_still_gets_answers_keeps_its_grace_though_logins_hang(pair, l
         assert one(conn, "select current_setting('port')::int") == old.port
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("route", ["listed", "proxied"])
 def test_long_query_on_an_old_primary_that_is_healthy_keeps_its_grace(pair, link, follow, route):
     old = pair.primary
@@ -100,6 +104,7 @@ def timeout_of(pool):
     return str(caught.value)
 
 
+@pytest.mark.long
 def test_new_primary_is_found_behind_a_proxy_that_keeps_every_loan_on_the_frozen_one(pair, link, follow):
     pool = follow(link.proxied, max_size=2, grace=NEVER, timeout=30)
     borrowers = freeze_with_all_on_loan(pool, link)
@@ -113,6 +118,7 @@ def test_new_primary_is_found_behind_a_proxy_that_keeps_every_loan_on_the_frozen
     assert pool.metrics().failovers == 1
 
 
+@pytest.mark.long
 def test_proxy_that_drops_new_clients_is_not_blamed_on_max_size(pair, link, follow):
     pool = follow(link.proxied, max_size=1, grace=0.5, timeout=30)
     borrowers = freeze_with_all_on_loan(pool, link)
@@ -126,6 +132,7 @@ def test_proxy_that_drops_new_clients_is_not_blamed_on_max_size(pair, link, foll
     assert_cut(borrowers, "the primary moved")
 
 
+@pytest.mark.long
 def test_pool_full_of_long_queries_on_a_healthy_server_is_only_full(server, relay, follow):
     pool = follow(relay.conninfo, max_size=1, grace=0)
     with pool.connection() as conn:

@@ -19,6 +19,7 @@ from ..helpers import backends, closes, in_thread, one, sleeping, until
 from .helpers import BRISK, NEVER, port_of, use_through_checks, writes_reach
 
 
+@pytest.mark.long
 def test_name_moves_to_a_promoted_standby_while_the_old_primary_stays_up(pair, names, follow, caplog):
     old, new = pair.servers
     pool = follow(names.conninfo(old), min_size=3, open=True, name="shop")
@@ -36,6 +37,7 @@ def test_name_moves_to_a_promoted_standby_while_the_old_primary_stays_up(pair, n
     assert pool.metrics().failovers == 1
 
 
+@pytest.mark.long
 def test_old_primary_returns_as_a_standby_and_the_name_moves_late(pair, names, follow):
     old, new = pair.servers
     pool = follow(names.conninfo(old), open=True)
@@ -58,6 +60,7 @@ def test_primary_in_a_host_list_is_made_read_only_in_place(pair, follow):
     assert pool.metrics().failovers == 1
 
 
+@pytest.mark.long
 def test_reads_alone_notice_a_server_made_read_only_and_wait_until_it_is_writable(pair, follow):
     pool = follow(pair.conninfo(), check_interval=BRISK, ping_after=NEVER, open=True)
     pair.primary.alter(default_transaction_read_only="on")
@@ -97,6 +100,7 @@ def test_address_that_comes_to_lead_elsewhere_is_a_failover(pair, follow):
         pool.close()
 
 
+@pytest.mark.long
 def test_server_that_stops_answering_is_left_for_another_in_the_list(server, table, follow, relay):
     with new_local_server() as other:
         other.sql(f"alter role postgres password '{server.password}'; create table t (id int)")
@@ -111,6 +115,7 @@ def test_server_that_stops_answering_is_left_for_another_in_the_list(server, tab
         relay.drop()
 
 
+@pytest.mark.long
 def test_pool_that_has_sat_idle_checks_before_it_lends(pair, names, follow):
     pool = follow(names.conninfo(pair.primary), check_interval=BRISK, ping_after=NEVER, open=True)
     port_of(pool)
@@ -133,6 +138,7 @@ def test_higher_timeline_wins_where_both_take_writes(pair, follow):
     writes_reach(running, pair.primary)
 
 
+@pytest.mark.long
 def test_name_that_flaps_back_is_not_followed_unless_an_operator_forces_it(pair, names, follow, caplog):
     old, new = pair.servers
     pool = follow(names.conninfo(old), check_interval=BRISK, open=True)
@@ -154,6 +160,7 @@ def test_name_that_flaps_back_is_not_followed_unless_an_operator_forces_it(pair,
     writes_reach(pool, old)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_forked_child_remembers_the_timeline(pair, follow):
     old, new = pair.servers
@@ -194,6 +201,7 @@ def test_server_that_withholds_the_wal_functions_is_followed_by_name(pair, names
     writes_reach(pool, pair.primary)
 
 
+@pytest.mark.long
 def test_loans_on_the_old_primary_get_their_grace_and_are_then_cut(pair, names, follow):
     old, new = pair.servers
     pool = follow(names.conninfo(old), check_interval=BRISK, grace=3)
@@ -213,6 +221,7 @@ def test_loans_on_the_old_primary_get_their_grace_and_are_then_cut(pair, names, 
     assert closes(pool)["cut"] == 1
 
 
+@pytest.mark.long
 def test_changing_answers_and_second_addresses_retire_nothing(pair, names, follow):
     primary, standby = pair.servers
     pool = follow(names.conninfo(primary), check_interval=BRISK, min_size=1, open=True)

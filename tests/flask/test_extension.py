@@ -350,6 +350,7 @@ def test_an_extra_is_imported_on_first_use_and_a_missing_one_is_named(extra):
     assert not hasattr(syncpool, "bottle")
 
 
+@pytest.mark.long
 def test_the_example_shop_never_oversells(server):
     server.sql("drop table if exists shop_orders, shop_products")
     environment = {"FLASK_SYNCPOOL_URL": server.conninfo(), "FLASK_SYNCPOOL_MAX_SIZE": "3"}

@@ -121,6 +121,7 @@ def test_a_signal_ends_the_wait(pool, server, closes):
         signal.signal(signal.SIGUSR1, previous)
 
 
+@pytest.mark.long
 def test_a_slow_reader_leaves_the_backlog_with_the_server_and_misses_nothing(pool, server):
     count, memory = 20_000, psutil.Process(os.getpid()).memory_info
     with pool.listen("jobs", on_reconnect=pytest.fail) as listener:

@@ -485,6 +485,7 @@ def test_the_blocks_own_error_is_not_hidden_and_check_fails_afterwards(pool, ser
         held.check()
 
 
+@pytest.mark.long
 def test_a_dead_link_is_noticed_by_the_heartbeat(make_pool, relay, monkeypatch):
     pool = make_pool(relay.conninfo)
     with pytest.raises(LockLost, match="did not answer"), pool.lock("job") as held:
@@ -585,6 +586,7 @@ def start_job():
         yield start
 
 
+@pytest.mark.long
 def test_a_killed_holder_hands_the_lock_to_the_next_process(pool_class, server, start_job):
     first = start_job(pool_class, server.conninfo())
     assert (first.tell(), first.tell(1)) == ("locked", "done")
@@ -594,6 +596,7 @@ def test_a_killed_holder_hands_the_lock_to_the_next_process(pool_class, server, 
     assert (second.tell(), second.tell(2), ids(server)) == ("locked", "done", [1, 2])
 
 
+@pytest.mark.long
 def test_an_answer_that_came_while_the_job_kept_the_gil_is_no_silence(pool_class, relay, start_job):
     job = start_job(pool_class, relay.conninfo)
     assert job.tell() == "locked"
@@ -613,6 +616,7 @@ def test_after_a_restart_only_the_new_holder_commits(pool_class, server, start_j
     assert ids(server) == [1, 2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("step", ["check", 3])
 def test_after_a_failover_that_leaves_the_old_primary_up_the_old_holder_stops(pair, start_job, step):
     first = start_job(syncpool.FailoverPool, pair.conninfo())
@@ -625,6 +629,7 @@ def test_after_a_failover_that_leaves_the_old_primary_up_the_old_holder_stops(pa
     assert ids(pair.primary) == [1, 2]
 
 
+@pytest.mark.long
 def test_a_forked_child_works_under_its_parents_lock_and_cannot_release_it(server, pool_class):
     program = """
         import os, sys, warnings, syncpool

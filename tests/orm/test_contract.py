@@ -472,6 +472,7 @@ def test_a_two_phase_session_commits_on_both_engines_and_keeps_their_connections
     assert [engine.pool.syncpool.metrics().connects for engine in engines] == [1, 1]
 
 
+@pytest.mark.long
 def test_threads_that_end_their_loans_in_every_way_keep_their_tenants_and_the_counts(make_engine, caplog):
     engine, opened, closed = make_engine(max_size=3, timeout=PATIENCE), [], []
     pool, show = (

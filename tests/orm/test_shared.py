@@ -157,6 +157,7 @@ def test_a_commit_lost_in_flight_is_unknown(make_pool, relay, server):
     assert isinstance(caught.value.orig, syncpool.CommitOutcomeUnknown)
 
 
+@pytest.mark.long
 def test_a_forked_child_leaves_its_parents_transaction_alone(server):
     program = """
         import gc, os, sys, warnings, syncpool

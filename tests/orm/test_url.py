@@ -222,6 +222,7 @@ def test_a_listeners_malformed_conninfo_is_rejected_and_not_quoted(by_url):
     assert isinstance(caught.value.orig, syncpool.ConnectionRejected) and "sesame" not in str(caught.value)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("close", [None, False, True])
 def test_a_forked_child_has_connections_of_its_own_with_or_without_dispose(server, close):
     program = f"""

@@ -133,6 +133,7 @@ def filled(text, server):
     return text.replace("{host}", HOST).replace("{port}", str(server.port))
 
 
+@pytest.mark.long
 @settings(max_examples=200)
 @given(text=slipped(), as_function=st.booleans())
 @example(text=f"host={{host}};port=1;password={SECRET}", as_function=False)

@@ -225,6 +225,7 @@ def test_pgbouncer_that_is_full_is_waited_out(make, server):
         assert caller() == [(1,)]
 
 
+@pytest.mark.long
 def test_restart_behind_pgbouncer_is_waited_out(make, server):
     with PgBouncer(server, client_login_timeout=1) as bouncer:
         pool = make(bouncer.conninfo(), pooler="transaction")
@@ -318,6 +319,7 @@ def test_pool_recovers_from_a_function_that_hangs(make, server, release, hung):
     until(lambda: serves(pool))
 
 
+@pytest.mark.long
 def test_pool_recovers_from_a_lookup_that_hangs(make, server, release, monkeypatch):
     resolve = socket.getaddrinfo
     look_up = hangs_once(resolve, release)

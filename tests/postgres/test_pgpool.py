@@ -196,6 +196,7 @@ def diagnose(pgpool):
     return next(finding for finding in report["findings"] if finding["check"] == "pooler")
 
 
+@pytest.mark.long
 def test_doctor_names_pgpool_and_advises_no_pooler_mode(cluster, balancing):
     finding = diagnose(balancing)
     assert (finding["status"], "Pgpool-II" in finding["summary"]) == ("problem", True)

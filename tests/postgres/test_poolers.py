@@ -240,6 +240,7 @@ def test_failover_between_poolers_that_replay_old_greetings(pair, mode):
             assert pool.metrics().failovers == 1
 
 
+@pytest.mark.long
 def test_failover_behind_a_pooler_that_keeps_its_clients(pair):
     with PgBouncer(pair.primary) as bouncer, FailoverPool(bouncer.conninfo(), pooler="transaction") as pool:
         assert port_of(pool) == pair.primary.port

@@ -124,6 +124,7 @@ def test_failed_rollback_does_not_hide_the_borrowers_exception(pool, server):
     assert_whole(pool)
 
 
+@pytest.mark.long
 def test_rollback_on_a_frozen_link_does_not_hang(make_pool, relay):
     pool = make_pool(relay.conninfo, min_size=1)
     conn = pool.getconn()
@@ -140,6 +141,7 @@ def test_commit_in_mid_loan_neither_resets_nor_ends_it(pool):
         assert one(conn, "show work_mem") == "77MB"
 
 
+@pytest.mark.long
 def test_slow_commit_has_no_time_limit(make_pool, server):
     server.sql(
         "create or replace function dawdle() returns trigger language plpgsql "
@@ -202,6 +204,7 @@ def test_link_that_drops_as_a_nested_pipeline_syncs_gives_an_unknown_outcome(mak
             pass
 
 
+@pytest.mark.long
 def test_leaving_in_the_middle_of_an_autocommit_statement_raises(make_pool):
     pool = make_pool(kwargs={"autocommit": True})
     with pytest.raises(psycopg.ProgrammingError, match="still running"), pool.connection() as conn:

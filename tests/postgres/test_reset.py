@@ -263,6 +263,7 @@ def test_setting_values_of_everyday_types(pool, value, text):
 AWKWARD = st.text(st.sampled_from("'\"\\ ;%s$-/*\n=é😀a") | st.characters(min_codepoint=1, codec="utf-8"))
 
 
+@pytest.mark.long
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(AWKWARD, AWKWARD)
 def test_setting_values_stay_text(make_pool, for_pool, for_loan):
@@ -300,6 +301,7 @@ def lacking(server, role):
     server.sql("drop database lacking with (force)")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("settings", [None, {"work_mem": "9MB"}])
 def test_server_that_lacks_part_of_the_reset_is_refused_once_with_a_cure_that_works(
     make_pool, lacking, caplog, settings

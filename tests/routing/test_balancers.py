@@ -117,6 +117,7 @@ WAYS = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("autocommit", [False, True])
 def test_each_transaction_of_a_loan_runs_on_the_measured_server_or_not_at_all(site, autocommit):
     router = site.open(**UNWATCHED, min_size=len(WAYS), max_size=len(WAYS))
@@ -177,6 +178,7 @@ def test_autocommit_statement_is_not_prepared_on_one_server_and_run_on_another(s
         assert by_parameters(conn) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["transaction", "session", None])
 def test_reads_through_a_balancer_are_never_stale(cluster, site, mode, caplog):
     router = site.open(mode, {"server_round_robin": 1, "server_lifetime": 0}, max_lag=600, max_lifetime=0.2)
@@ -201,6 +203,7 @@ def test_reads_through_a_balancer_are_never_stale(cluster, site, mode, caplog):
             served_by(router, fallback=False)
 
 
+@pytest.mark.long
 def test_single_replica_behind_pgbouncer_serves_every_kind_of_read(site):
     router = site.open(max_lag=600, max_size=1, settings={"statement_timeout": "77s"})
     for autocommit in (False, True):
@@ -225,6 +228,7 @@ def test_single_replica_behind_a_statement_pooler_serves(site):
         assert [by_execute(conn), by_parameters(conn)] == [1, 1]
 
 
+@pytest.mark.long
 def test_single_replica_behind_pgbouncer_serves_again_after_a_restart(site, caplog):
     router = site.open(max_lag=600)
     for _ in range(2):
@@ -262,6 +266,7 @@ def test_busy_pooler_costs_a_hasty_read_no_connection(cluster, site):
     assert closes(router._replicas[0]) == {}
 
 
+@pytest.mark.long
 def test_django_reads_from_the_measured_server_or_not_at_all(cluster, site):
     site.open(**UNWATCHED).close()
     program = f"""

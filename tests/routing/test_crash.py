@@ -91,6 +91,7 @@ def test_read_does_not_rely_on_its_own_question_from_before_the_crash(cluster, r
     assert rows(standby) == 0
 
 
+@pytest.mark.long
 def test_replica_is_left_until_it_has_replayed_what_it_had(cluster, route, standby):
     write_and_replay(cluster, standby)
     router = route([login(standby)], max_lag=600)

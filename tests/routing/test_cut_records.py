@@ -30,6 +30,7 @@ def cut(cluster, route):
         yield poll
 
 
+@pytest.mark.long
 def test_replica_that_waits_for_the_rest_of_a_record_is_left_until_the_next_commit(cluster, route, cut):
     standby = cluster.standbys[0]
 
@@ -49,6 +50,7 @@ def test_replica_that_waits_for_the_rest_of_a_record_is_left_until_the_next_comm
     until(is_left)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["cut off", "paused", "delayed"])
 def test_commit_just_before_a_cut_record_is_not_overlooked(cluster, route, cut, fault):
     stale = cluster.standbys[0]

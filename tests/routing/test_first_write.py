@@ -21,6 +21,7 @@ def heir(cluster, monkeypatch):
     return heir
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "start",
     [lambda router: None, lambda router: router.open(), lambda router: router.pool.open(wait=True)],
@@ -44,6 +45,7 @@ def test_write_that_waits_for_the_old_primary_to_start_goes_to_the_promoted_repl
     assert writer() == heir.port
 
 
+@pytest.mark.long
 def test_replica_that_never_answers_does_not_fail_the_first_write(cluster, route):
     standby = cluster.standbys[0]
     with Relay((standby.host, standby.port)) as relay:

@@ -27,6 +27,7 @@ def errors_logged(server):
     return (server.home / "log").read_text().count("ERROR:")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", WITHHOLDING)
 def test_fresh_replica_serves_and_a_stalled_one_is_left(cluster, route, how):
     withhold(cluster, WITHHOLDING[how])
@@ -41,6 +42,7 @@ def test_fresh_replica_serves_and_a_stalled_one_is_left(cluster, route, how):
     assert sessions <= backends(fresh) and errors_logged(fresh) == errors
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lookups", [0, snapshots.MAX_LOOKUPS], ids=["recent", "long ago"])
 def test_missing_commit_of_an_older_transaction_counts_as_lag(cluster, route, lookups):
     withhold(cluster)

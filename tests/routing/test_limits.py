@@ -27,6 +27,7 @@ def test_deadline_bounds_a_read_and_never_fails_a_committed_write(route, cluster
     assert [served_by(router, after=token) for token in tokens] == [cluster.primary.port] * 3
 
 
+@pytest.mark.long
 def test_each_server_has_the_limits_and_a_held_back_read_stays_off_the_primary(route, cluster):
     options = {
         "max_size": 2,

@@ -15,6 +15,7 @@ def fall_asleep(router, cluster, pooled):
     cluster.primary.sql(f"alter role app connection limit {pooled}")
 
 
+@pytest.mark.long
 def test_router_that_wakes_while_the_primary_is_out_of_slots_reads_from_a_fresh_replica(cluster, route):
     standby = cluster.standbys[0]
     router = route([standby.conninfo()], min_size=1, max_size=1)
@@ -28,6 +29,7 @@ def test_router_that_wakes_while_the_primary_is_out_of_slots_reads_from_a_fresh_
     until(lambda: not router._monitor().is_awake)  # its own checks don't count as use
 
 
+@pytest.mark.long
 def test_with_no_connection_to_the_primary_the_log_and_the_errors_say_why(cluster, route, caplog):
     standby = cluster.standbys[0]
     router = route([standby.conninfo()], min_size=0)
@@ -66,6 +68,7 @@ def test_token_read_that_runs_out_of_time_closes_no_connection(cluster, route, r
         router.close()
 
 
+@pytest.mark.long
 def test_token_read_that_runs_out_of_time_after_a_check_closes_no_connection(cluster, route):
     standby, armed = cluster.standbys[0], []
 

@@ -20,6 +20,7 @@ from ..helpers import backends, in_thread, one, until
 from .conftest import BRISK, cut_off, login, reads_reach, roles, served_by, write
 
 
+@pytest.mark.long
 def test_idle_primary_is_not_lag(cluster, route):
     router = route(max_lag=5 * BRISK)
     write(router)
@@ -39,6 +40,7 @@ def test_reads_go_to_the_least_busy_replica(cluster, route):
         assert {served_by(router) for _ in range(6)} == {s.port for s in cluster.standbys} - {busy}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["paused", "cut off"])
 def test_replica_that_falls_behind_is_left_until_it_has_caught_up(cluster, route, fault, caplog):
     router, (slow, other) = route(), cluster.standbys
@@ -56,6 +58,7 @@ def test_replica_that_falls_behind_is_left_until_it_has_caught_up(cluster, route
     reads_reach(router, slow, other, meanwhile=lambda: write(router))
 
 
+@pytest.mark.long
 def test_new_router_does_not_take_a_stale_replica_for_a_fresh_one(cluster, route):
     stale = cluster.standbys[0]
     cut_off(stale)
@@ -97,6 +100,7 @@ def test_restarted_replica_is_used_again(cluster, route):
     reads_reach(router, *cluster.standbys)
 
 
+@pytest.mark.long
 def test_frozen_replica_holds_up_no_read_write_or_check(cluster, route):
     frozen, other = cluster.standbys
     with Relay((frozen.host, frozen.port)) as relay:
@@ -135,6 +139,7 @@ def test_waiter_is_sent_on_when_its_replica_goes(cluster, route):
         assert waiter() == cluster.primary.port
 
 
+@pytest.mark.long
 def test_waiter_is_not_lent_a_replica_that_fell_behind_meanwhile(cluster, route):
     standby = cluster.standbys[0]
     router = route([login(standby)], max_size=1)
@@ -169,6 +174,7 @@ def test_replica_that_is_ahead_of_a_restored_primary_is_left(cluster, route):
     assert served_by(router, after=router.position()) == primary.port
 
 
+@pytest.mark.long
 def test_idle_router_settles_after_a_replica_restarts(cluster, route):
     standby = cluster.standbys[0]
     router = route([login(standby)])
@@ -181,6 +187,7 @@ def test_idle_router_settles_after_a_replica_restarts(cluster, route):
     until(lambda: router.metrics().replicas[0].pool.idle)
 
 
+@pytest.mark.long
 def test_with_the_primary_down_reads_last_for_max_lag_or_as_long_as_the_caller_allows(cluster, route):
     router = route(max_lag=5)
     reads_reach(router, *cluster.standbys)
@@ -224,6 +231,7 @@ def test_replica_of_the_old_primary_is_not_fresh_however_far_it_has_got(cluster,
     assert {served_by(router), served_by(router, after=router.position())} == {heir.port}
 
 
+@pytest.mark.long
 def test_idle_router_looks_for_a_promotion_before_it_writes(cluster, route, monkeypatch):
     monkeypatch.setattr("syncpool._routing.monitor.WARM_UP", 80)
     router, heir = route(timeout=60), cluster.standbys[0]
@@ -233,6 +241,7 @@ def test_idle_router_looks_for_a_promotion_before_it_writes(cluster, route, monk
     assert port_of(router.pool) == heir.port
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["standby", "primary"])
 def test_server_of_another_cluster_is_never_used(cluster, route, caplog, kind):
     with new_local_server() as origin, new_local_server(standby_of=origin) as stranger:
@@ -360,6 +369,7 @@ def test_check_that_a_close_overtakes_reports_no_outage(route, caplog, monkeypat
     assert "can't read" not in caplog.text
 
 
+@pytest.mark.long
 def test_replica_whose_lag_is_not_known_is_not_said_to_be_infinitely_behind(cluster, route):
     standby = cluster.standbys[0]
     with Relay((standby.host, standby.port)) as relay:

@@ -75,6 +75,7 @@ def insert_rows(cursor, rows):
     cursor.executemany("insert into wide values (%s, %s)", rows)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("load", [copy_rows, insert_rows])
 def test_bulk_load_that_stalls_behind_a_lock_survives(make_pool, server, load):
     server.sql("drop table if exists wide; create table wide (id int primary key, body text)")

@@ -5,6 +5,8 @@ import queue
 import sys
 import threading
 
+import pytest
+
 from syncpool._runtime import fork, threads
 
 from ..helpers import in_thread, until
@@ -42,6 +44,7 @@ def test_interrupt_as_a_connect_starts_comes_through_and_leaves_no_thread(make_p
     assert pool.metrics().connect_errors == 0
 
 
+@pytest.mark.long
 def test_thread_wakes_even_if_its_pause_is_over_before_it_sleeps():
     def count_timeouts():
         timeouts = 0

@@ -73,6 +73,7 @@ def test_mostly_idle_pool_is_too_large(make_pool):
         assert 2 <= verdict(pool, "too_large").size <= 4
 
 
+@pytest.mark.long
 def test_a_long_loan_counts_only_for_the_time_that_is_judged(make_pool, monkeypatch):
     monkeypatch.setattr("syncpool._sizing.advice.RECENT", 1.3)
     monkeypatch.setattr("syncpool._sizing.advice.LEAST_LOANS", 1)
@@ -91,6 +92,7 @@ def test_leak_is_named_and_no_larger_pool_is_advised(make_pool):
     assert (advice.size, "'forgotten'" in advice.reason) == (2, True)
 
 
+@pytest.mark.long
 def test_long_holders_are_named(make_pool):
     pool = make_pool(max_size=3)
     with clients(pool, 2, [3], label="export"), clients(pool, 4, [0.005]):

@@ -66,6 +66,7 @@ def run(pair, source, pool=(), **overrides):
     )
 
 
+@pytest.mark.long
 def test_a_writer_reads_their_write_from_another_worker(paused):
     program = """
         import subprocess
@@ -88,6 +89,7 @@ def test_a_writer_reads_their_write_from_another_worker(paused):
     run(paused, program, {"replica_fallback": False})
 
 
+@pytest.mark.long
 def test_an_atomic_request_sets_a_cookie_only_if_it_wrote(paused):
     program = """
         assert not Browser().get("/count").cookies
@@ -98,6 +100,7 @@ def test_an_atomic_request_sets_a_cookie_only_if_it_wrote(paused):
     run(paused, program, ATOMIC_REQUESTS=True)
 
 
+@pytest.mark.long
 def test_the_cookie_works_under_asgi(paused):
     program = """
         import asyncio
@@ -119,6 +122,7 @@ def test_the_cookie_works_under_asgi(paused):
     run(paused, program)
 
 
+@pytest.mark.long
 def test_a_request_reads_its_own_write(paused):
     program = """
         assert look() == STALE
@@ -148,6 +152,7 @@ def test_a_job_reads_from_the_primary_unless_it_asks_and_then_sees_its_own_write
     run(paused, program)
 
 
+@pytest.mark.long
 def test_a_jobs_replica_alias_sees_what_its_block_has_committed_through_the_pool(paused):
     program = """
         with connection.use_settings({"app.tenant": 7}):
@@ -158,6 +163,7 @@ def test_a_jobs_replica_alias_sees_what_its_block_has_committed_through_the_pool
     run(paused, program)
 
 
+@pytest.mark.long
 def test_the_tenant_holds_on_the_replica_alias_and_a_write_through_the_pool_is_read(paused):
     program = """
         connection.use_settings({"app.tenant": 7})
@@ -184,6 +190,7 @@ def test_the_replica_alias_shows_a_copy_and_keeps_an_open_cursor(paused, debug):
     run(paused, in_a_request(program), {"max_size": 2})
 
 
+@pytest.mark.long
 def test_a_busy_replica_alias_waits_for_a_later_write_or_raises(paused):
     program = f"""
         import psycopg, pytest, django.db
@@ -200,6 +207,7 @@ def test_a_busy_replica_alias_waits_for_a_later_write_or_raises(paused):
     run(paused, in_a_request(program), {"leak_threshold": None})
 
 
+@pytest.mark.long
 def test_the_replica_alias_never_migrates(paused):
     program = """
         from django.core.management import call_command
@@ -209,6 +217,7 @@ def test_the_replica_alias_never_migrates(paused):
     run(paused, program)
 
 
+@pytest.mark.long
 def test_the_test_runner_keeps_the_replica_alias_off_the_real_database(paused):
     program = """
         from django.test.utils import setup_databases, teardown_databases
@@ -229,6 +238,7 @@ def test_the_test_runner_keeps_the_replica_alias_off_the_real_database(paused):
     run(paused, program)
 
 
+@pytest.mark.long
 def test_settings_that_cannot_work_are_refused_with_the_cause(server):
     cases = {
         "must name an alias that has": REPLICA,
@@ -251,6 +261,7 @@ def test_replicas_as_people_write_them():
     assert conninfos(["", " a "], "") == ["host=a"]
 
 
+@pytest.mark.long
 def test_a_locks_holder_reads_what_the_last_one_wrote(paused):
     program = """
         def holding(work):
@@ -267,6 +278,7 @@ def test_a_locks_holder_reads_what_the_last_one_wrote(paused):
     run(paused, program)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("has_called", [False, True])
 def test_a_worker_leaves_a_replica_that_falls_behind_unless_a_function_may_have_left_state(
     paused, has_called

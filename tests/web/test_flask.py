@@ -179,6 +179,7 @@ def test_a_mistake_names_its_key(key, value):
         SyncPool(app)
 
 
+@pytest.mark.long
 def test_the_example_shows_an_entry_to_its_author_first(paused):
     def run(source):
         start = "from examples.replica_reads import *; app = create_app(); client = app.test_client()\n"
