@@ -12,7 +12,7 @@ import psycopg
 from psycopg.pq.abc import PGconn
 
 from .._runtime.clock import Clock
-from .._sql.custom_names import find
+from .._sql.custom_names import Findings, find
 from .._sql.settings import literal
 from ..errors import ConnectionRejected
 from . import protocol
@@ -38,6 +38,15 @@ _BUILT_IN = {"function set_config", "function current_setting"}
 def custom_names(pgconn: PGconn, transcript: list[bytes], limit: float, *, must_find_all: bool) -> set[str]:
     """Return what may be names. With `must_find_all`, raise `ConnectionRejected` if one is computed."""
     names: set[str] = set()
+    for place, _, found in reachable(pgconn, transcript, limit):
+        if found.hides_name and must_find_all:
+            raise _refusal(place)
+        names |= found.names
+    return names
+
+
+def reachable(pgconn: PGconn, transcript: list[bytes], limit: float) -> Iterator[tuple[str, str, Findings]]:
+    """Yield each text that was sent and the stored code that it leads to, which alone has a place."""
     # Each has where it is, its SQL, and whether its caller may pass it a name that no text holds.
     texts = [("", sent.decode(protocol.encoding(pgconn), "replace"), False) for sent in transcript]
     seen = {(key, is_fed) for key in _BUILT_IN for is_fed in (False, True)}
@@ -45,15 +54,12 @@ def custom_names(pgconn: PGconn, transcript: list[bytes], limit: float, *, must_
         references: dict[str, bool] = {}
         for place, text, is_fed in texts:
             found = find(text, is_sent=not place, is_fed=is_fed)
-            if found.hides_name and must_find_all:
-                raise _refusal(place)
-            names |= found.names
+            yield place, text, found
             for key in found.references:
                 if (key, found.makes_names) not in seen:
                     seen.add((key, found.makes_names))
                     references[key] = references.get(key, False) or found.makes_names
         texts = [(key, source, references[key]) for key, source in _sources(pgconn, list(references), limit)]
-    return names
 
 
 def _sources(pgconn: PGconn, keys: list[str], limit: float) -> Iterator[tuple[str, str]]:

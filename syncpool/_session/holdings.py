@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import psycopg
 
 from .._runtime.clock import Clock
 from .._runtime.scope import Scope
+from .._sql.reader import read_stored
 from .._sql.settings import IDENTITY, normalized
 from ..errors import ConnectionRejected
 from . import outcome, protocol
 from .baseline import leftovers, read_baseline
 from .connection import is_in_use, loan_of
-from .custom_settings import custom_names
+from .custom_settings import custom_names, reachable
 from .loan import Loan
 from .release import MIN_CLEANUP_TIME
+from .session import Session
 from .traces import Traces
 
 #: State that the server can't be asked about.
 _UNLISTED = {"prepare", "seed", "dblink"}
+#: How long stored code that leaves no state is not read again. A migration may replace it.
+_HARMLESS_FOR = 2.0
 
 
 def traces_of(conn: object) -> Traces:
@@ -35,9 +40,31 @@ def forget_traces(conn: object) -> None:
 
 
 def is_lasting(conn: object) -> bool:
-    """Return whether the SQL of a loan itself shows state that outlives a transaction."""
-    loan = loan_of(conn)
-    return loan is not None and loan.traces is not None and loan.traces.is_certain
+    """Return whether a loan's SQL, or the code that it calls, shows state that outlives a transaction."""
+    if (loan := loan_of(conn)) is None or (traces := loan.traces) is None:
+        return False
+    if traces.has_unread_call and not loan.session.is_shared:
+        with suppress(psycopg.Error):
+            traces.has_unread_call = not _read_calls(conn, loan.session, traces)
+        return traces.has_unread_call or traces.is_certain
+    return traces.is_certain
+
+
+def _read_calls(conn: Any, session: Session, traces: Traces) -> bool:
+    """Add what the stored code behind a loan's calls may have left. Return False if it can't be read now."""
+    now = Clock.now()
+    harmless = {sql: until for sql, until in session.harmless_calls.items() if now < until}
+    if not traces.has_every_call:
+        traces.session_names.add("")
+    elif unread := [sql for sql in traces.calls if sql not in harmless]:
+        if is_in_use(conn) or session.pgconn.transaction_status != protocol.IDLE:  # a failure would abort it
+            return False
+        for place, source, _ in reachable(session.pgconn, unread, MIN_CLEANUP_TIME):
+            if place:
+                traces.note_stored(read_stored(source))
+        if not traces.is_certain:
+            session.harmless_calls = harmless | dict.fromkeys(unread, now + _HARMLESS_FOR)
+    return True
 
 
 def is_changed(conn: Any) -> bool:

@@ -24,6 +24,8 @@ class Traces:
         self.locks = 0
         #: Queries that call functions which the pool can't see into.
         self.calls: list[bytes] = []
+        #: One of those is there only for its call, and the source of what it calls has yet to be read.
+        self.has_unread_call = False
         #: Some SQL, if only a listener's, may have left something.
         self.has_any = False
 
@@ -54,16 +56,24 @@ class Traces:
         if effects.unlocks and b"advisory_unlock_all" in sql.lower():
             self.locks = 0
         is_call = effects.calls and self.has_every_call and sql not in self.calls
-        if not (changes or is_call) or is_renewed():
+        if not (changes or is_call or (effects.is_opaque and not self.has_unread_call)) or is_renewed():
             return
         if is_call:
             self.calls.append(sql)
+        self.has_unread_call |= effects.is_opaque
         for name, is_local, is_reset, _ in changes:
             if is_reset and not is_local:
                 self._resets |= self.session_names - {"role"} if name == "all" else {name}
             elif name not in PER_TRANSACTION:
                 (self.local_names if is_local else self.session_names).add(name)
                 self._resets.discard(name)
+
+    def note_stored(self, effects: Effects) -> None:
+        """Take in stored code, of which any part may have run."""
+        self.leftovers.update(effects.leftovers)
+        for name, is_local, is_reset, _ in [change.bind(None) for change in effects.changes]:
+            if not (is_local or is_reset or name in PER_TRANSACTION):
+                self.session_names.add(name)
 
     def unwound(self) -> None:
         self._resets.clear()

@@ -175,6 +175,12 @@ def read(sql: str, backslash_escapes: bool = False) -> Effects:
     return (_read_cached if len(sql) <= MAX_CACHED_LENGTH else _read)(sql, backslash_escapes)
 
 
+def read_stored(definition: str) -> Effects:
+    """Return what a function or a view may do, given the server's own text of its definition."""
+    body = definition.partition("\nAS ")[2]  # a function in standard SQL has no such string
+    return read(f"do {body}" if body else f"select {definition}")
+
+
 def _read(sql: str, backslash_escapes: bool) -> Effects:
     effects, masked = Effects(), _mask(sql, backslash_escapes)
     followed = 0

@@ -1,7 +1,7 @@
 """A session keeps what its own SQL has left on a connection, until it is closed."""
 
 import pytest
-from sqlalchemy import Column, Integer, event, exc, text
+from sqlalchemy import Column, Integer, event, exc, func, select, text
 from sqlalchemy.orm import DeclarativeBase, Session
 
 from syncpool.sqlalchemy import run
@@ -92,3 +92,76 @@ def test_state_follows_a_session_into_run_and_onto_a_new_bind(make_engine):
         assert run(lambda: session, lambda each: each.scalar(PATH), isolation_level="serializable") == "acme"
         session.bind = engine.execution_options(logging_token="later")
         assert session.scalar(PATH) == "acme"
+
+
+CHOOSE = "perform set_config('search_path', name, false)"
+
+
+def define(server, name, body):
+    server.sql(
+        f"create or replace function {name}(name text) returns void language plpgsql "
+        f"set work_mem = '8MB' as $$ begin {body}; end $$"
+    )
+
+
+@pytest.mark.parametrize("level", ["READ COMMITTED", "AUTOCOMMIT"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        CHOOSE,
+        "set search_path = acme",
+        "execute format('set search_path = %I', name)",
+        "perform choose(name)",
+    ],
+)
+def test_setting_of_a_stored_function_outlasts_the_commit(make_engine, server, body, level):
+    define(server, "choose", CHOOSE)
+    define(server, "enter", body)
+    engine = make_engine(max_size=1).execution_options(isolation_level=level)
+    for _ in range(2):
+        with Session(engine) as session:
+            assert session.scalar(PATH) != "acme"
+            session.execute(select(func.enter("acme")))
+            for _ in range(2):
+                session.commit()
+                assert session.scalar(PATH) == "acme"
+        assert engine.pool.checkedout() == 0
+
+
+def test_setting_of_a_function_in_standard_sql_outlasts_the_commit(make_engine, server):
+    server.sql(
+        "create or replace function pick(text) returns text return set_config('app.tenant', $1, false)"
+    )
+    with Session(make_engine()) as session:
+        session.execute(select(func.pick("acme")))
+        session.commit()
+        assert session.scalar(text("show app.tenant")) == "acme"
+
+
+@pytest.mark.parametrize("end", ["commit", "rollback"])
+def test_lock_of_a_stored_function_outlasts_the_transaction(make_engine, server, end):
+    define(server, "claim", "perform pg_advisory_lock(5)")
+    with Session(make_engine()) as session:
+        session.execute(select(func.claim("acme")))
+        getattr(session, end)()
+        assert session.scalar(text(LOCKS + " limit 1")) == 5
+
+
+def test_setting_of_a_function_outlasts_the_commit_after_many_other_calls(make_engine, server):
+    define(server, "choose", CHOOSE)
+    with Session(make_engine()) as session:
+        for number in range(40):
+            session.execute(text(f"select pg_size_pretty({number}::int8)"))
+        session.execute(select(func.choose("acme")))
+        session.commit()
+        assert session.scalar(PATH) == "acme"
+
+
+def test_function_that_leaves_nothing_keeps_no_connection(make_engine, server):
+    define(server, "touch", "update t set id = id; perform set_config('app.tenant', name, true)")
+    engine = make_engine(max_size=1)
+    with Session(engine) as session:
+        for _ in range(2):  # the function is read, and then remembered
+            session.execute(select(func.touch("acme")))
+            session.commit()
+            assert engine.pool.checkedout() == 0
