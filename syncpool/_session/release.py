@@ -147,9 +147,9 @@ def _end_transaction(
             failure = deadlines.rolled_back(loan, limit)
         elif loan.has_stray_cancel:
             failure = deadlines.stray_cancel()
-        elif Scope.has_any_guards and (failure := _refuse_without_lock(conn, loan, cut_at)):
-            pass
-        elif not (session.fence_reason and (failure := _refuse_write(loan, cut_at))):
+        elif not (
+            (Scope.has_any_guards or session.fence_reason) and (failure := _refusal(conn, loan, cut_at))
+        ):
             return _commit(loan, options, troubles, cut_at)
         if session.invalid_reason and pgconn.transaction_status in (ACTIVE, UNKNOWN):
             return failure
@@ -226,28 +226,16 @@ def _doubt(loan: Loan) -> psycopg.Error | None:
     return None
 
 
-def _refuse_without_lock(conn: Any, loan: Loan, deadline: float) -> psycopg.Error | None:
-    """Return an error unless the transaction is under no lock of a job's, or that is still held."""
+def _refusal(conn: Any, loan: Loan, deadline: float) -> psycopg.Error | None:
+    """Return the error for a commit that must not be sent, or whose server can't be asked about that."""
     session = loan.session
     try:
-        return protocol.drive(
-            session.pgconn, outcome.lost_lock(outcome.guards_of(conn, loan), loan), deadline
-        )
+        return protocol.drive(session.pgconn, outcome.refusal(conn, loan), deadline)
     except psycopg.Error as error:
         session.invalidate(CloseReason.LOST, error)
-        return outcome.lost(session.close_detail)
-
-
-def _refuse_write(loan: Loan, deadline: float) -> psycopg.Error | None:
-    """Return an error unless the transaction, which is on a former primary, has only read."""
-    session = loan.session
-    try:
-        if not protocol.drive(session.pgconn, outcome.has_written(loan), deadline):
-            loan.nothing_pending()
-            return None
-    except psycopg.Error as error:
-        session.invalidate(CloseReason.LOST, error)
-    return outcome.fenced(session.fence_reason)
+    return (
+        outcome.fenced(session.fence_reason) if session.fence_reason else outcome.lost(session.close_detail)
+    )
 
 
 def _reset(loan: Loan, options: Options) -> None:

@@ -17,7 +17,7 @@ from psycopg.pq.abc import PGresult
 
 from .._runtime.clock import Clock
 from .._runtime.deadlines import current_limit
-from .._runtime.scope import Guard, Scope
+from .._runtime.scope import Scope
 from .._sql.reader import NOTHING
 from .._sql.settings import set_sql
 from ..events import CloseReason
@@ -124,7 +124,8 @@ def start_statement(conn: Any, loan: Loan) -> Exchange[None]:
         and not is_spared
         and (effects.goes_on_after_end or (conn._autocommit and not loan.in_transaction))
     ):
-        yield from _refuse_without_lock(conn, loan, [*loan.guards])  # the server will commit it unasked
+        # The server will commit it unasked.
+        yield from _refuse(conn, loan, (yield from outcome.lost_lock([*loan.guards], loan)))
     if effects.ends and pgconn.transaction_status == INTRANS and loan.must_discard_plans():
         yield from send(conn, loan, (DISCARD_PLANS,))
     if effects.count == 1 and (effects.commits or effects.finishes_prepared):
@@ -274,7 +275,7 @@ def _before_commit(conn: Any, loan: Loan, writes_first: bool = False) -> Exchang
     pgconn = session.pgconn
     # In a pipeline, libpq's status is only as recent as the last Sync. And the statements ahead of the commit
     # must be done before it is sent, or a cancel that is meant for them could hit it.
-    guards = outcome.guards_of(conn, loan) if Scope.has_any_guards else []
+    guards = Scope.has_any_guards and outcome.guards_of(conn, loan)
     is_unsure = current_limit() or session.fence_reason or guards or pgconn.transaction_status == INERROR
     if pipeline and is_unsure and not deadline.passed_for(conn):
         yield from pipeline._sync_gen()
@@ -284,19 +285,12 @@ def _before_commit(conn: Any, loan: Loan, writes_first: bool = False) -> Exchang
         yield from deadline.refuse_commit(conn, loan, limit)
     if loan.has_stray_cancel:
         raise deadline.stray_cancel()
-    if guards:
-        yield from _refuse_without_lock(conn, loan, guards)
-    if session.fence_reason and pgconn.transaction_status == INTRANS:
-        if writes_first or (yield from outcome.has_written(loan)):
-            session.statements.forget()
-            yield from protocol.command(conn, b"ROLLBACK")
-            raise outcome.fenced(session.fence_reason)
-        loan.nothing_pending()
+    yield from _refuse(conn, loan, (yield from outcome.refusal(conn, loan, writes_first)))
 
 
-def _refuse_without_lock(conn: Any, loan: Loan, guards: list[Guard]) -> Exchange[None]:
-    """Roll back and raise if a job's lock has been lost."""
-    if error := (yield from outcome.lost_lock(guards, loan)):
+def _refuse(conn: Any, loan: Loan, error: psycopg.Error | None) -> Exchange[None]:
+    """Roll back and raise, if there is an error."""
+    if error:
         if loan.session.pgconn.transaction_status != IDLE:
             loan.session.statements.forget()
             yield from protocol.command(conn, b"ROLLBACK")
