@@ -43,12 +43,18 @@ class Stream:
             yield chunk
 
     def closing(self, body: Generator[_Chunk, Any, Any]) -> Iterator[_Chunk]:
-        """Like `chunks`, and close the body in the scope too."""
-        try:
-            yield from self.chunks(body)
-        finally:
-            with self.resumed():
-                body.close()
+        """Like `chunks`, and close the body in the scope too, even if no chunk has been read."""
+
+        def chunks() -> Iterator[Any]:
+            try:
+                yield
+                yield from self.chunks(body)
+            finally:
+                with self.resumed():
+                    body.close()
+
+        next(started := chunks())
+        return started
 
     async def async_chunks(self, body: AsyncIterable[_Chunk]) -> AsyncIterator[_Chunk]:
         chunks = aiter(body)
@@ -68,12 +74,13 @@ def follow_stream(result: Any) -> Any:
     if not (is_generator or is_response) or (scope := variable.get()) is None:
         return result
     stream = Stream(scope)
+    if is_generator:  # in a request too, where the caller may read it or wrap it in another
+        body = stream.closing(response)
+        response, result = body, body if result is response else (body, *result[1:])
     if getattr(response, "is_rendered", None) is False:  # Django's TemplateResponse
         _render_in(stream, response)
     elif scope.unit.is_request:  # the integration runs the stream, and closes it too
         scope.unit.streams += ((response, scope),)
-    elif is_generator:
-        return stream.closing(result) if result is response else (stream.closing(response), *result[1:])
     elif inspect.isgenerator(getattr(response, "response", None)):  # Werkzeug's
         response.response = stream.closing(response.response)
     elif streams_code(response):

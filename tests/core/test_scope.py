@@ -7,6 +7,7 @@ import psycopg
 import pytest
 
 from syncpool import ConnectionPool
+from syncpool._runtime.scope import Scope
 from tests.testbed import PgBouncer
 
 from ..helpers import ids, in_thread, one, terminate
@@ -191,3 +192,29 @@ def test_block_neither_erases_nor_replaces_what_the_loans_own_sql_has_set(pool):
             assert one(conn, TENANT) == "own"
         with as_tenant(pool, "inner"), pytest.raises(psycopg.ProgrammingError, match="Make both"):
             conn.execute(TENANT)
+
+
+def test_generator_that_a_decorated_function_returns_in_a_request_has_its_tenant(pool):
+    @as_tenant(pool, "own")
+    def rows():
+        return (pool.query(TENANT)[0][0] for _ in "xy")
+
+    def serve():
+        Scope.for_request(None).open()
+        with as_tenant(pool, "request's"):
+            return [(row, pool.query(TENANT)[0][0]) for row in rows()]
+
+    assert contextvars.Context().run(serve) == [("own", "request's")] * 2
+
+
+def test_generator_that_is_closed_unread_cleans_up_under_its_tenant(pool):
+    def rows():
+        try:
+            yield
+        finally:
+            seen.extend(pool.query(TENANT))
+
+    seen, body = [], rows()
+    next(body)  # as Flask's stream_with_context() does
+    as_tenant(pool, "own")(lambda: body)().close()
+    assert seen == [("own",)]
