@@ -57,8 +57,11 @@ class LockBlock:
 
     def __init__(self, handle: PoolHandle, name: str | int, timeout: float) -> None:
         self._block = _holding(handle, name, timeout)
+        self._first_use = threading.Lock()
 
     def __enter__(self) -> Lock:
+        if not self._first_use.acquire(blocking=False):
+            raise RuntimeError("this `with` block has been entered already: call pool.lock() for each use")
         return self._block.__enter__()
 
     def __exit__(self, *exc_info: Any) -> bool | None:

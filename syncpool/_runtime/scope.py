@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 from .clock import Clock
 
 _numbers = itertools.count()
+#: Stands for a value that depends on the thread or the task. No setting can hold this character.
+AMBIGUOUS = "\0"
 
 
 class Layer(NamedTuple):
@@ -62,6 +64,8 @@ class Scope:
     has_any_guards = False
 
     is_request = is_over = has_committed = False
+    #: Each family and name to which a `Call` on this scope has given another value than it had.
+    contested: frozenset[tuple[object, str]] = frozenset()
     #: What made the scope, and what the context variable held until then.
     opener: object = None
     previous: Scope | None = None
@@ -123,8 +127,11 @@ class Scope:
             for layer in () if is_handed_on and scope.is_over else scope.layers.copy():
                 if layer.family != family:
                     continue
-                if is_handed_on or not layer.is_call:
+                if not layer.is_call:
                     found.append(layer)
+                elif is_handed_on:
+                    unsure = {name: AMBIGUOUS for name in layer.settings if (family, name) in scope.contested}
+                    found.append(layer._replace(settings=layer.settings | unsure))
                 elif rest := {name: value for name, value in layer.settings.items() if name not in own}:
                     found.append(layer._replace(settings=rest))
             for layer in found:
@@ -207,7 +214,11 @@ class Call:
         """Make the settings last. Those that they hide are dropped, or a loop would pile them up."""
         if (scope := self.scope()) is None:
             return
-        scope.layers.append(self.layer)
+        family, mine = self.layer.family, self.layer.settings
+        scope.layers.append(self.layer)  # first, so that of two calls that race, one sees the other
+        for other in [each for around in scope.chain() for each in around.layers.copy()]:
+            if other.family == family:
+                scope.contested |= {(family, n) for n, v in other.settings.items() if mine.get(n, v) != v}
         for other in filter(self.layer.hides, scope.layers.copy()):
             with suppress(ValueError):  # another thread has dropped it
                 scope.layers.remove(other)

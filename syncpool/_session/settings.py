@@ -8,7 +8,7 @@ from typing import Any
 
 import psycopg
 
-from .._runtime.scope import Scope, current_scope
+from .._runtime.scope import AMBIGUOUS, Scope, current_scope
 from .._sql.reader import Change, Effects
 from .._sql.settings import (
     DATE_FORMATS,
@@ -43,6 +43,12 @@ def follow(loan: Any) -> Sequence[bytes]:
         and not (scope and scope.unit.is_request and scope.unit is not origin.unit)
     ):
         wanted = {**origin.settings_for(family, is_handed_on=True), **wanted}
+        if AMBIGUOUS in wanted.values():
+            raise psycopg.ProgrammingError(
+                "use_settings() has given one setting several values in this request, and this thread is in "
+                "none of its contexts, so the statement was not sent. Run the thread in a copy of the "
+                "caller's context, as asyncio.to_thread() and contextvars.copy_context().run() do."
+            )
     if own := loan.own_settings:
         # The loan's own settings prevail over the blocks that were open at its checkout, not later ones.
         later = {name: value for name, value in wanted.items() if loan.first_settings.get(name) != value}

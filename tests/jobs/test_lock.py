@@ -73,6 +73,13 @@ def test_it_is_refused_as_a_decorator(pool):
         pool.lock("job")(lambda: (yield))
 
 
+def test_its_block_is_refused_a_second_use(pool):
+    with (block := pool.lock("job")):
+        pass
+    with pytest.raises(RuntimeError, match="for each use"), block:
+        pass
+
+
 def test_second_holder_is_refused_by_name_or_waits(any_route, server, monkeypatch):
     first, second, connect = any_route(name="first"), any_route(), link.Link.connect
     # The deadline is to end the wait for the lock, and not a connect that happens to be slow.

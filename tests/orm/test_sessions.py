@@ -1,9 +1,11 @@
 """A session keeps what its own SQL has left on a connection, until it is closed."""
 
+import flask
 import pytest
 from sqlalchemy import Column, Integer, event, exc, func, select, text
 from sqlalchemy.orm import DeclarativeBase, Session
 
+from syncpool.flask import SyncPool
 from syncpool.sqlalchemy import run
 
 pytestmark = pytest.mark.usefixtures("table")
@@ -165,3 +167,22 @@ def test_function_that_leaves_nothing_keeps_no_connection(make_engine, server):
             session.execute(select(func.touch("acme")))
             session.commit()
             assert engine.pool.checkedout() == 0
+
+
+def test_connection_kept_since_startup_takes_no_tenant_to_the_next_request(make_engine, server):
+    app = flask.Flask(__name__)
+    app.config["SYNCPOOL_URL"] = server.conninfo()
+    db, session = SyncPool(app), Session(make_engine())
+
+    @app.get("/<int:tenant>")
+    def view(tenant):
+        if tenant:
+            session.execute(text(f"set app.tenant = {tenant}"))
+        found = session.scalar(text("select nullif(current_setting('app.tenant', true), '')"))
+        session.commit()
+        return str(found)
+
+    with db.pool, session:
+        session.execute(text("set work_mem = '8MB'"))
+        session.commit()
+        assert [app.test_client().get(f"/{tenant}").text for tenant in (7, 0)] == ["7", "None"]
