@@ -66,7 +66,7 @@ class ConnectionPool(Generic[Conn]):
         with pool.connection() as conn:
             conn.execute("update accounts set balance = 0")
 
-    Most programs need only the first five options. Times are in seconds, up to 10**9, and counts go up to
+    Most programs need only the first five options. Times are in seconds, up to a billion, and counts up to
     100,000. There may be 500 settings and 100 patterns. A name or a label may have 200 characters, a pattern
     600, and a conninfo or a setting's value 100,000.
 
