@@ -345,7 +345,7 @@ class DatabaseWrapper(DjangoWrapper):
 
     def _is_busy(self) -> bool:
         """Return whether the connection has a transaction, a cursor, or state that its own SQL shows."""
-        if not self.autocommit or state.traces_of(self.connection).is_certain:
+        if not self.autocommit or state.is_lasting(self.connection):
             return True
         return any(not cursor.cursor.closed for cursor in self._cursors)
 

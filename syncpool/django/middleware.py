@@ -71,8 +71,8 @@ def release_connections() -> None:
     for wrapper in cast("list[object]", connections.all(initialized_only=True)):
         if (
             isinstance(wrapper, DatabaseWrapper)
-            and not wrapper._is_busy()
             and traces_of(wrapper.connection).is_empty
+            and not wrapper._is_busy()
         ):
             wrapper.close()
 

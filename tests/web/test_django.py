@@ -208,6 +208,21 @@ def test_a_busy_replica_alias_waits_for_a_later_write_or_raises(paused):
 
 
 @pytest.mark.long
+def test_the_replica_alias_keeps_what_a_stored_function_has_set_through_a_write(paused):
+    paused.standby.sql("select pg_wal_replay_resume()")
+    paused.primary.sql(
+        "create or replace function pick(text) returns text return set_config('app.tenant', $1, false)"
+    )
+    paused.catch_up()
+    program = """
+        sql("select pick('7'), pg_wal_replay_resume()", using="replica")
+        write()
+        assert (look("replica"), sql("show app.tenant", using="replica")) == ([True, 1], "7")
+    """
+    run(paused, in_a_request(program))
+
+
+@pytest.mark.long
 def test_the_replica_alias_never_migrates(paused):
     program = """
         from django.core.management import call_command
