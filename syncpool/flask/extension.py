@@ -97,15 +97,20 @@ class SyncPool:
         """
         loans = self._loans()
         if checkout := loans.checkouts.get(self):
-            return checkout[1]
-        with loans.lock:
-            if checkout := loans.checkouts.get(self):
-                return checkout[1]
-            # It would miss the write. And if it fell back, requests with one connection would wait for two.
-            if reader := loans.checkouts.get(self._reader):
-                state.hand_over(reader[1], loans.own_scope)
-                loans.release(self._reader)
-            return loans.borrow(self, checkout_context(self._database(current_flask()).pool, calling_frame()))
+            conn = checkout[1]
+        else:
+            with loans.lock:
+                conn = checkout[1] if (checkout := loans.checkouts.get(self)) else self._borrow(loans)
+        if loans.has_failed:  # asked afterwards, so that a rollback which came meanwhile is seen
+            loans.refuse_if_undone()
+        return conn
+
+    def _borrow(self, loans: Loans) -> Connection:
+        # It would miss the write. And if it fell back, requests with one connection would wait for two.
+        if reader := loans.checkouts.get(self._reader):
+            state.hand_over(reader[1], loans.own_scope)
+            loans.release(self._reader)
+        return loans.borrow(self, checkout_context(self._database(current_flask()).pool, calling_frame()))
 
     @property
     def replica(self) -> Connection:

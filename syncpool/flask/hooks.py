@@ -163,7 +163,7 @@ def _set_cookies(app: Flask, loans: Loans, response: Response) -> None:
 
 def _follow_stream(loans: Loans, response: Response) -> None:
     """Keep the request's scope, and any loan that it has kept, until its stream has ended."""
-    body, scope = response.response, loans.scope
+    body, scope, all_loans = response.response, loans.scope, context_notes()[LOANS]
     stream = Stream(scope.scope_of_stream(response, body) or scope)
 
     def end(error: BaseException | None) -> None:
@@ -171,6 +171,8 @@ def _follow_stream(loans: Loans, response: Response) -> None:
         try:
             with stream.resumed():
                 getattr(body, "close", bool)()
+                all_loans.pop(loans.request, None)
+                loans.is_over = True
                 loans.end(error)
         finally:
             scope.finish()
@@ -285,6 +287,6 @@ def _end_all(loans: dict[Any, Loans], exc: BaseException | None) -> None:
         isinstance(exc, Exit) and not exc.exit_code
     ):
         exc = None
-    for key in [key for key in reversed(loans) if not loans[key].scope.awaits_stream]:
+    for key in [key for key in reversed(loans) if not loans[key].own_scope.awaits_stream]:
         (ending := loans.pop(key)).is_over = True
         ending.end(exc)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from contextvars import ContextVar
 from typing import Any, cast
 
 import click
@@ -28,6 +30,10 @@ SCOPE, LOANS, _HOME = "_syncpool_scope", "_syncpool_loans", "_syncpool_g"
 AROUND = "_syncpool_around"
 #: In `g`: the scope of its last request, during the teardown, and a mark that the teardown is over.
 ENDED, IS_OVER = "_syncpool_ended", "_syncpool_is_over"
+
+_rollbacks = itertools.count(1)
+#: The last rollback that the running context knows of. A copy that was made earlier doesn't.
+_known_rollback = ContextVar("syncpool.flask.rollback", default=0)
 
 
 def find_scope(inner: Scope | None) -> Scope | None:
@@ -119,6 +125,7 @@ class Loans:
         self.in_view = False
         #: Its work has been rolled back after an exception, so what follows is an error handler's.
         self.has_failed = False
+        self._rollback = 0
         #: Threads with a copy of the context share its loans. One at a time chooses and borrows.
         self.lock = new_lock()
         #: Nothing would commit a further loan.
@@ -136,6 +143,14 @@ class Loans:
             self.release(owner, error)
             raise error
         return conn
+
+    def refuse_if_undone(self) -> None:
+        """Raise on a thread whose earlier work has been rolled back. It must not commit the rest."""
+        if _known_rollback.get() < self._rollback:
+            raise RuntimeError(
+                "this request has failed, and the transaction that this thread shared has been rolled back. "
+                "For a transaction of its own, use `with app.app_context():`."
+            )
 
     def release(self, owner: object, error: BaseException | None = None) -> None:
         """Commit, or after an `error` roll back, and return the connection."""
@@ -158,6 +173,9 @@ class Loans:
     def fail(self, error: BaseException) -> None:
         """Roll back. The error handlers keep the settings that the request's SQL has made, and its locks."""
         self.has_failed = True
+        if self.checkouts:
+            self._rollback = next(_rollbacks)
+            _known_rollback.set(self._rollback)
         for owner, (_, conn) in list(self.checkouts.items()):
             if isinstance(error, Exception) and not state.traces_of(conn).is_empty:
                 state.hand_over(conn, self.scope)
