@@ -23,7 +23,7 @@ from .traces import Traces
 
 #: State that the server can't be asked about.
 _UNLISTED = {"prepare", "seed", "dblink"}
-#: How long stored code that leaves no state is not read again. A migration may replace it.
+#: The longest for which stored code that leaves no state is not read again. A migration may replace it.
 _HARMLESS_FOR = 2.0
 
 
@@ -52,18 +52,18 @@ def is_lasting(conn: object) -> bool:
 
 def _read_calls(conn: Any, session: Session, traces: Traces) -> bool:
     """Add what the stored code behind a loan's calls may have left. Return False if it can't be read now."""
-    now = Clock.now()
-    harmless = {sql: until for sql, until in session.harmless_calls.items() if now < until}
+    if (now := Clock.now()) >= session.harmless_until:
+        session.harmless_calls, session.harmless_until = set(), now + _HARMLESS_FOR
     if not traces.has_every_call:
         traces.session_names.add("")
-    elif unread := [sql for sql in traces.calls if sql not in harmless]:
+    elif unread := [sql for sql in traces.calls if sql not in session.harmless_calls]:
         if is_in_use(conn) or session.pgconn.transaction_status != protocol.IDLE:  # a failure would abort it
             return False
         for place, source, _ in reachable(session.pgconn, unread, MIN_CLEANUP_TIME):
             if place:
                 traces.note_stored(read_stored(source))
         if not traces.is_certain:
-            session.harmless_calls = harmless | dict.fromkeys(unread, now + _HARMLESS_FOR)
+            session.harmless_calls.update(unread)
     return True
 
 

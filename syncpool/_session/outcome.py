@@ -66,9 +66,9 @@ def lost_lock(guards: list[Guard], loan: Any) -> Exchange[psycopg.Error | None]:
     return None
 
 
-def refusal(conn: Any, loan: Any, writes_first: bool = False) -> Exchange[psycopg.Error | None]:
+def refusal(guards: list[Guard], loan: Any, writes_first: bool = False) -> Exchange[psycopg.Error | None]:
     """Return the error for a commit that must not be sent: without its lock, or on a former primary."""
-    if Scope.has_any_guards and (error := (yield from lost_lock(guards_of(conn, loan), loan))):
+    if guards and (error := (yield from lost_lock(guards, loan))):
         return error
     if loan.session.fence_reason and loan.session.pgconn.transaction_status == INTRANS:
         if writes_first or (yield from has_written(loan)):

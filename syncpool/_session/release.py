@@ -230,7 +230,7 @@ def _refusal(conn: Any, loan: Loan, deadline: float) -> psycopg.Error | None:
     """Return the error for a commit that must not be sent, or whose server can't be asked about that."""
     session = loan.session
     try:
-        return protocol.drive(session.pgconn, outcome.refusal(conn, loan), deadline)
+        return protocol.drive(session.pgconn, outcome.refusal(outcome.guards_of(conn, loan), loan), deadline)
     except psycopg.Error as error:
         session.invalidate(CloseReason.LOST, error)
     return (

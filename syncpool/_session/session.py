@@ -53,8 +53,9 @@ class Session:
     probe_sql = b""
     #: What an integration has noted at the login.
     login_notes: Any = None
-    #: Queries whose functions have been found to leave no state, each with the time until which that holds.
-    harmless_calls: Mapping[bytes, float] = {}
+    #: Queries whose functions have been found to leave no state, and when they are all forgotten.
+    harmless_calls: set[bytes]
+    harmless_until = -math.inf
     #: It has left the pool on loan, and is closed at the return.
     is_detached = False
     #: The SQLSTATE with which the server ended the session, if it gave one.

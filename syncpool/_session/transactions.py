@@ -275,7 +275,7 @@ def _before_commit(conn: Any, loan: Loan, writes_first: bool = False) -> Exchang
     pgconn = session.pgconn
     # In a pipeline, libpq's status is only as recent as the last Sync. And the statements ahead of the commit
     # must be done before it is sent, or a cancel that is meant for them could hit it.
-    guards = Scope.has_any_guards and outcome.guards_of(conn, loan)
+    guards = outcome.guards_of(conn, loan) if Scope.has_any_guards else []
     is_unsure = current_limit() or session.fence_reason or guards or pgconn.transaction_status == INERROR
     if pipeline and is_unsure and not deadline.passed_for(conn):
         yield from pipeline._sync_gen()
@@ -285,7 +285,7 @@ def _before_commit(conn: Any, loan: Loan, writes_first: bool = False) -> Exchang
         yield from deadline.refuse_commit(conn, loan, limit)
     if loan.has_stray_cancel:
         raise deadline.stray_cancel()
-    yield from _refuse(conn, loan, (yield from outcome.refusal(conn, loan, writes_first)))
+    yield from _refuse(conn, loan, (yield from outcome.refusal(guards, loan, writes_first)))
 
 
 def _refuse(conn: Any, loan: Loan, error: psycopg.Error | None) -> Exchange[None]:

@@ -344,10 +344,10 @@ class DatabaseWrapper(DjangoWrapper):
         return self.connection is not None and self._primary()._last_write() is not self._borrowed_after
 
     def _is_busy(self) -> bool:
-        """Return whether the connection has a transaction, a cursor, or state that its own SQL shows."""
-        if not self.autocommit or state.is_lasting(self.connection):
+        """Return whether the connection has a transaction, a cursor, or state that outlives those."""
+        if not self.autocommit or any(not cursor.cursor.closed for cursor in self._cursors):
             return True
-        return any(not cursor.cursor.closed for cursor in self._cursors)
+        return state.is_lasting(self.connection)  # last, since it may ask the server
 
     def _return_fallbacks(self, pool: ConnectionPool[Any]) -> None:
         """Return the reads that fell back, so that threads don't each hold one and wait for a second."""

@@ -172,7 +172,6 @@ def _follow_stream(loans: Loans, response: Response) -> None:
             with stream.resumed():
                 getattr(body, "close", bool)()
                 all_loans.pop(loans.request, None)
-                loans.is_over = True
                 loans.end(error)
         finally:
             scope.finish()
@@ -214,7 +213,6 @@ def _end_request(exc: BaseException | None) -> None:
     if loans.in_view or (loans.scope.awaits_stream and loans.scope.opener == threading.get_ident()):
         return
     del context_notes()[LOANS][loans.request]
-    loans.is_over = True
     try:
         loans.end(exc)
     finally:
@@ -288,5 +286,4 @@ def _end_all(loans: dict[Any, Loans], exc: BaseException | None) -> None:
     ):
         exc = None
     for key in [key for key in reversed(loans) if not loans[key].own_scope.awaits_stream]:
-        (ending := loans.pop(key)).is_over = True
-        ending.end(exc)
+        loans.pop(key).end(exc)

@@ -162,7 +162,8 @@ class Loans:
                     raise
 
     def end(self, error: BaseException | None = None) -> None:
-        """Release every loan. Once a commit has failed, the rest are rolled back."""
+        """Release every loan, and allow no more. Once a commit has failed, the rest are rolled back."""
+        self.is_over = True
         try:
             while self.checkouts:
                 self.release(next(iter(self.checkouts)), error)

@@ -123,9 +123,10 @@ def keep(lender: Lender, record: Record, transaction: SessionTransaction | None)
         kept = _kept[session] = {}
         weakref.finalize(session, give_all_back, kept).atexit = False
     kept[record] = lender
-    if (scope := current_scope()) and scope.unit.is_request and not _request_of(record):
-        checkout_of(conn).loan.scope = scope.unit  # from now on it may have this request's state
-    if request := _request_of(record):
+    request = _request_of(record)
+    if request is None and (scope := current_scope()) and scope.unit.is_request:
+        request = checkout_of(conn).loan.scope = scope.unit  # from now on it may have this request's state
+    if request:
         request.finishers.append(partial(_end_request, kept, threading.get_ident()))
     return True
 

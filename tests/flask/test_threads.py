@@ -24,10 +24,10 @@ def test_connection_that_a_task_hands_to_a_thread_has_no_other_tasks_tenant(make
         with db.pool.connection() as conn:
             await asyncio.sleep(0)
             if copies_context:
-                return (await asyncio.to_thread(conn.execute, TENANT)).fetchone()[0]
-            return (await asyncio.get_running_loop().run_in_executor(None, conn.execute, TENANT)).fetchone()[
-                0
-            ]
+                cursor = await asyncio.to_thread(conn.execute, TENANT)
+            else:
+                cursor = await asyncio.get_running_loop().run_in_executor(None, conn.execute, TENANT)
+            return cursor.fetchone()[0]
 
     async def both():
         return await asyncio.gather(*map(task, tenants), return_exceptions=True)
