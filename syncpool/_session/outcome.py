@@ -99,8 +99,12 @@ def is_goodbye(error: psycopg.Error) -> bool:
 
 
 def is_of_pgpool(error: psycopg.Error) -> bool:
-    """Return whether Pgpool-II has failed to reach its server, which it reports as an internal error."""
-    return error.diag.source_file == "pool_stream.c"
+    """Return whether Pgpool-II gives up on the session, which it reports as an ordinary error.
+
+    Unlike other poolers it names a source file, and unlike the server it gives the severity in one form only.
+    """
+    diag = error.diag
+    return error.sqlstate in ("XX000", "57000") and bool(diag.source_file) and not diag.severity_nonlocalized
 
 
 def is_verdict(error: psycopg.Error) -> bool:

@@ -374,7 +374,7 @@ def raise_for_loss(conn: Any, loan: Loan, error: psycopg.Error) -> None:
     if reason in (CloseReason.CUT, CloseReason.UNRESPONSIVE):
         raise psycopg.OperationalError(f"the pool ended this loan: {session.close_detail}") from error
     if outcome.is_of_pgpool(error):
-        raise psycopg.OperationalError(f"Pgpool-II has lost the server: {error}") from error
+        raise psycopg.OperationalError(f"Pgpool-II has ended the connection: {error}") from error
 
 
 def _end_wrap(conn: Any, loan: Loan) -> Exchange[None]:

@@ -2,19 +2,22 @@
 
 import copy
 import json
+import select
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import psycopg
 import pytest
 
-from syncpool import ConnectionPool, ConnectionRejected, FailoverPool, Router
+from syncpool import CommitOutcomeUnknown, ConnectionPool, ConnectionRejected, FailoverPool, Router
 from tests.testbed import Pair, PgBouncer, Pgpool, Relay, new_local_server
 
 from ..helpers import ROOT, closes, ids, one, until
 
 MODES = [None, "session", "transaction"]
 REFUSAL = "Pgpool-II is in the path.*load_balance_mode = off"
+END_SLEEPER = "select pg_terminate_backend(pid) from pg_stat_activity where wait_event = 'PgSleep'"
 NO_WEIGHT = {"backend_weight1": 0}
 
 
@@ -220,3 +223,38 @@ def test_server_that_pgpool_loses_is_a_lost_connection_which_run_tries_again(ser
         relay.drop_after = b"insert into t"
         pool.run(insert)
     assert (errors, ids(server)) == ([psycopg.OperationalError], [1])
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_error_that_pgpool_adds_to_a_fatal_one_is_a_lost_connection(server, autocommit):
+    """It comes second. If the first is read as a pipeline ends, psycopg raises this one in its place."""
+    with (
+        Pgpool(server, failover_on_backend_error="off", failover_on_backend_shutdown="off") as pgpool,
+        Relay((pgpool.host, pgpool.port)) as relay,
+        ConnectionPool(pgpool.conninfo(port=relay.port), kwargs={"autocommit": autocommit}) as pool,
+    ):
+        relay.pause_at = b"unable to forward message"
+        with pytest.raises(psycopg.OperationalError) as caught, pool.connection() as conn, conn.pipeline():
+            conn.execute("select pg_sleep(60)")
+            until(lambda: server.sql(END_SLEEPER))
+            until(lambda: select.select([conn], [], [], 0.1)[0])
+        assert isinstance(caught.value, CommitOutcomeUnknown) == autocommit
+        assert pool.query("select 1") == [(1,)]
+
+
+def test_servers_own_internal_error_through_pgpool_costs_no_connection(server):
+    with Pgpool(server) as pgpool, ConnectionPool(pgpool.conninfo(), min_size=1, max_size=1) as pool:
+        with pytest.raises(psycopg.InternalError, match="mine"), pool.connection() as conn:
+            conn.execute("do $$ begin raise 'mine' using errcode = 'XX000'; end $$")
+        assert (pool.query("select 1"), closes(pool)) == ([(1,)], {})
+
+
+@pytest.mark.parametrize("block", [nullcontext, lambda conn: conn.pipeline()], ids=["plain", "pipeline"])
+def test_statement_that_outlasts_pgpools_idle_limit_has_an_unknown_outcome(server, block):
+    with (
+        Pgpool(server, client_idle_limit=1) as pgpool,
+        ConnectionPool(pgpool.conninfo(), kwargs={"autocommit": True}) as pool,
+    ):
+        with pytest.raises(CommitOutcomeUnknown), pool.connection() as conn, block(conn):
+            conn.execute("select pg_sleep(%s)", [60])
+        assert server.sql(END_SLEEPER) == [(True,)]  # it was still running, and would have committed

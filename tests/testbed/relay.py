@@ -47,6 +47,8 @@ class Relay:
         self.hang_new = False
         #: Once a client sends these bytes, the server gets them and the client loses the link.
         self.drop_after: bytes | None = None
+        #: An answer that holds these bytes arrives in two parts, and stops for a moment just before them.
+        self.pause_at: bytes | None = None
         #: Times that a client has spoken, having been answered since it last did.
         self.round_trips = 0
         self.sent = bytearray()
@@ -138,6 +140,10 @@ class Relay:
                     if (left := came + self.delay - time.monotonic()) > 0:
                         await asyncio.sleep(left)
                     link.answered = True
+                    if self.pause_at and (at := data.find(self.pause_at)) >= 0:
+                        sink.write(data[:at])
+                        data = data[at:]
+                        await asyncio.sleep(0.2)
                 if sink.is_closing():
                     break
                 sink.write(data)
