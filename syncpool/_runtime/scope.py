@@ -33,6 +33,11 @@ class Layer(NamedTuple):
         is_later = self.number > other.number and self.family == other.family
         return is_later and other.settings.keys() <= self.settings.keys()
 
+    def disputes(self, others: list[Layer]) -> dict[str, str]:
+        """Return AMBIGUOUS under each name to which one of the others gives another value."""
+        theirs = [item for other in others if other.family == self.family for item in other.settings.items()]
+        return {name: AMBIGUOUS for name, value in theirs if self.settings.get(name, value) != value}
+
 
 class Guard(NamedTuple):
     """A job's lock, without which nothing may be committed."""
@@ -64,8 +69,10 @@ class Scope:
     has_any_guards = False
 
     is_request = is_over = has_committed = False
-    #: Each family and name to which a `Call` on this scope has given another value than it had.
-    contested: frozenset[tuple[object, str]] = frozenset()
+    #: A request context that a job or another request has made, as part of its own work.
+    is_nested = False
+    #: The number of the last rollback of the transaction that its threads share. See `known_rollback`.
+    rollback = 0
     #: What made the scope, and what the context variable held until then.
     opener: object = None
     previous: Scope | None = None
@@ -87,6 +94,8 @@ class Scope:
         self.outer = outer
         self._unit: Scope | None = None if is_unit or outer is None else outer.unit
         self.layers: list[Layer] = []
+        #: By family and name: the value of each `Call` on this scope, or AMBIGUOUS if it has had another.
+        self.given: dict[tuple[object, str], str] = {}
         self.writes: dict[object, Write] = {}
         #: By family: why no more loans may be made, since one has lost what the application counts on.
         self.losses: dict[object, str] = {}
@@ -130,8 +139,9 @@ class Scope:
                 if not layer.is_call:
                     found.append(layer)
                 elif is_handed_on:
-                    unsure = {name: AMBIGUOUS for name in layer.settings if (family, name) in scope.contested}
-                    found.append(layer._replace(settings=layer.settings | unsure))
+                    given = {name: scope.given[family, name] for name in layer.settings}
+                    earlier = [inner for inner in layers if inner.number < layer.number]
+                    found.append(layer._replace(settings=given | layer.disputes(earlier)))
                 elif rest := {name: value for name, value in layer.settings.items() if name not in own}:
                     found.append(layer._replace(settings=rest))
             for layer in found:
@@ -214,11 +224,12 @@ class Call:
         """Make the settings last. Those that they hide are dropped, or a loop would pile them up."""
         if (scope := self.scope()) is None:
             return
-        family, mine = self.layer.family, self.layer.settings
-        scope.layers.append(self.layer)  # first, so that of two calls that race, one sees the other
-        for other in [each for around in scope.chain() for each in around.layers.copy()]:
-            if other.family == family:
-                scope.contested |= {(family, n) for n, v in other.settings.items() if mine.get(n, v) != v}
+        disputed = self.layer.disputes([each for around in scope.chain() for each in around.layers.copy()])
+        for name, value in self.layer.settings.items():
+            key = self.layer.family, name
+            if scope.given.setdefault(key, value) != value or name in disputed:  # atomic, if two calls race
+                scope.given[key] = AMBIGUOUS
+        scope.layers.append(self.layer)  # only now may another thread see it
         for other in filter(self.layer.hides, scope.layers.copy()):
             with suppress(ValueError):  # another thread has dropped it
                 scope.layers.remove(other)
@@ -228,9 +239,20 @@ class Call:
 
 #: The calls that the running context has made, or had when it was copied.
 own_calls: ContextVar[tuple[Call, ...]] = ContextVar("syncpool.calls", default=())
+#: The last rollback that the running context knows of. A copy that was made earlier doesn't.
+known_rollback = ContextVar("syncpool.rollback", default=0)
 variable: ContextVar[Scope | None] = ContextVar("syncpool.scope", default=None)
 #: Set by a framework that keeps its requests' scopes by itself. It is given what `variable` holds.
 finders: list[Callable[[Scope | None], Scope | None]] = []
+
+
+def refuse_if_undone(rollback: int) -> None:
+    """Raise on a thread whose earlier work has been rolled back. It must not commit the rest."""
+    if known_rollback.get() < rollback:
+        raise RuntimeError(
+            "this request has failed, and the transaction that this thread shared has been rolled back. "
+            "For a transaction of its own, use `with app.app_context():`."
+        )
 
 
 def current_scope() -> Scope | None:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, I
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from .scope import Scope, own_calls, variable
+from .scope import Scope, known_rollback, own_calls, variable
 
 _Chunk = TypeVar("_Chunk")
 _END: Any = object()
@@ -19,13 +19,15 @@ class Stream:
 
     def __init__(self, scope: Scope) -> None:
         self._scope: Scope | None = scope
-        self._calls = own_calls.get()
+        self._calls, self._rollback = own_calls.get(), known_rollback.get()
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
         outside, calls = variable.get(), own_calls.get()
         variable.set(self._scope)
         own_calls.set(self._calls)
+        if self._rollback > known_rollback.get():  # an error page may be read in another context
+            known_rollback.set(self._rollback)
         try:
             yield
         finally:

@@ -181,6 +181,12 @@ def refuse_more(conn: Any, scope: Scope, what: str) -> None:
         Scope.has_any_settings = True
 
 
+def refuse_unaware(conn: Any, rollback: int) -> None:
+    """Have a loan's further statements raise in each context that doesn't know of a rollback."""
+    if (loan := loan_of(conn)) and not loan.is_sandbox:
+        loan.rollback, Scope.has_any_settings = rollback, True
+
+
 def _read_settings(conn: Any, loan: Loan) -> tuple[dict[str, str], bool]:
     """Return the settings that have been made on a session, and whether no name can be hidden."""
     pgconn, traces = loan.session.pgconn, loan.take_traces()

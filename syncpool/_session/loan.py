@@ -56,6 +56,8 @@ class Loan:
     keeper = 0
     #: Its statements take nothing from a scope just now, and no scope hears of its commits.
     is_apart = False
+    #: The number of a request's rollback that it has outlasted. Only those who know of that may go on.
+    rollback = 0
     #: Made when it first runs under settings of its own or of a scope.
     settings: LoanSettings | None = None
 

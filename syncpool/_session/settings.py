@@ -8,7 +8,7 @@ from typing import Any
 
 import psycopg
 
-from .._runtime.scope import AMBIGUOUS, Scope, current_scope
+from .._runtime.scope import AMBIGUOUS, Scope, current_scope, refuse_if_undone
 from .._sql.reader import Change, Effects
 from .._sql.settings import (
     DATE_FORMATS,
@@ -29,6 +29,8 @@ _READ_BY_CLIENT = frozenset(name.lower() for name in (*DATE_FORMATS, *QUOTING))
 
 def follow(loan: Any) -> Sequence[bytes]:
     """Bring a loan under the settings that are now in force. Return what must be sent for that at once."""
+    if loan.rollback:
+        refuse_if_undone(loan.rollback)
     scope, origin = (None, None) if loan.is_apart else (current_scope(), loan.scope)
     family = loan.session.family
     wanted: dict[str, str] = {}

@@ -15,7 +15,7 @@ from .._pool.checkout import calling_frame
 from .._pool.context import roll_back_and_return
 from .._pool.sandbox import Sandbox
 from .._runtime.blocks import checked_settings
-from .._runtime.scope import Call
+from .._runtime.scope import Call, refuse_if_undone
 from .._session import holdings as state
 from ..pool import checkout_context
 from . import deadlines, hooks
@@ -101,11 +101,12 @@ class SyncPool:
         else:
             with loans.lock:
                 conn = checkout[1] if (checkout := loans.checkouts.get(self)) else self._borrow(loans)
-        if loans.has_failed:  # asked afterwards, so that a rollback which came meanwhile is seen
-            loans.refuse_if_undone()
+        if rollback := loans.own_scope.rollback:  # asked afterwards, to see one that came meanwhile
+            refuse_if_undone(rollback)
         return conn
 
     def _borrow(self, loans: Loans) -> Connection:
+        refuse_if_undone(loans.own_scope.rollback)  # it must not take the connection that a handler needs
         # It would miss the write. And if it fell back, requests with one connection would wait for two.
         if reader := loans.checkouts.get(self._reader):
             state.hand_over(reader[1], loans.own_scope)

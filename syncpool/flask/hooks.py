@@ -170,9 +170,15 @@ def _follow_stream(loans: Loans, response: Response) -> None:
         scope.awaits_stream = False
         try:
             with stream.resumed():
-                getattr(body, "close", bool)()
-                all_loans.pop(loans.request, None)
-                loans.end(error)
+                try:
+                    getattr(body, "close", bool)()
+                except BaseException as failure:
+                    error = failure
+                    raise
+                finally:
+                    if all_loans.get(loans.request) is loans:  # later ones end with the app context
+                        all_loans.pop(loans.request, None)
+                    loans.end(error)
         finally:
             scope.finish()
 

@@ -6,7 +6,6 @@ import itertools
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from contextvars import ContextVar
 from typing import Any, cast
 
 import click
@@ -14,7 +13,7 @@ import psycopg
 from flask import Flask, Request, current_app, g, has_app_context, has_request_context, request
 
 from .._runtime.locks import new_lock
-from .._runtime.scope import Scope, variable
+from .._runtime.scope import Scope, known_rollback, variable
 from .._session import holdings as state
 from .._web.requests import as_label, take_cookie
 
@@ -32,8 +31,6 @@ AROUND = "_syncpool_around"
 ENDED, IS_OVER = "_syncpool_ended", "_syncpool_is_over"
 
 _rollbacks = itertools.count(1)
-#: The last rollback that the running context knows of. A copy that was made earlier doesn't.
-_known_rollback = ContextVar("syncpool.flask.rollback", default=0)
 
 
 def find_scope(inner: Scope | None) -> Scope | None:
@@ -94,6 +91,7 @@ def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
     maker = _maker_of(asked)
     scope = _nested_unit(_inner_of(maker, outer)) if maker else Scope.for_request(outer)
     vars(asked)[SCOPE], scope.is_request, scope.opener = scope, True, threading.get_ident()
+    scope.is_nested = maker is not None
     for database in databases.values():
         if database.cookie and database.family not in scope.writes:
             take_cookie(scope, database.family, asked.cookies.get(database.cookie))
@@ -125,7 +123,6 @@ class Loans:
         self.in_view = False
         #: Its work has been rolled back after an exception, so what follows is an error handler's.
         self.has_failed = False
-        self._rollback = 0
         #: Threads with a copy of the context share its loans. One at a time chooses and borrows.
         self.lock = new_lock()
         #: Nothing would commit a further loan.
@@ -144,14 +141,6 @@ class Loans:
             raise error
         return conn
 
-    def refuse_if_undone(self) -> None:
-        """Raise on a thread whose earlier work has been rolled back. It must not commit the rest."""
-        if _known_rollback.get() < self._rollback:
-            raise RuntimeError(
-                "this request has failed, and the transaction that this thread shared has been rolled back. "
-                "For a transaction of its own, use `with app.app_context():`."
-            )
-
     def release(self, owner: object, error: BaseException | None = None) -> None:
         """Commit, or after an `error` roll back, and return the connection."""
         if checkout := self.checkouts.pop(owner, None):
@@ -165,8 +154,8 @@ class Loans:
         """Release every loan, and allow no more. Once a commit has failed, the rest are rolled back."""
         self.is_over = True
         try:
-            while self.checkouts:
-                self.release(next(iter(self.checkouts)), error)
+            for owner in list(self.checkouts):  # a thread may release one meanwhile
+                self.release(owner, error)
         except BaseException as failure:
             self.end(failure)
             raise
@@ -174,11 +163,12 @@ class Loans:
     def fail(self, error: BaseException) -> None:
         """Roll back. The error handlers keep the settings that the request's SQL has made, and its locks."""
         self.has_failed = True
-        if self.checkouts:
-            self._rollback = next(_rollbacks)
-            _known_rollback.set(self._rollback)
-        for owner, (_, conn) in list(self.checkouts.items()):
+        if checkouts := list(self.checkouts.items()):
+            known_rollback.set(next(_rollbacks))
+            self.own_scope.rollback = known_rollback.get()
+        for owner, (_, conn) in checkouts:
             if isinstance(error, Exception) and not state.traces_of(conn).is_empty:
+                state.refuse_unaware(conn, self.own_scope.rollback)  # a thread may have it in a variable
                 state.hand_over(conn, self.scope)
                 with suppress(psycopg.Error):
                     conn.rollback()
@@ -219,4 +209,7 @@ def current_loans() -> Loans:
     try:
         return notes[LOANS][key]  # type: ignore[no-any-return]
     except KeyError:
-        return notes.setdefault(LOANS, {}).setdefault(key, Loans(key))  # type: ignore[no-any-return]
+        loans: Loans = notes.setdefault(LOANS, {}).setdefault(key, Loans(key))
+    if IS_OVER in notes:  # the context may have ended just before it could see them
+        loans.is_over = True
+    return loans

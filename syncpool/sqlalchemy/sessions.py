@@ -124,8 +124,9 @@ def keep(lender: Lender, record: Record, transaction: SessionTransaction | None)
         weakref.finalize(session, give_all_back, kept).atexit = False
     kept[record] = lender
     request = _request_of(record)
-    if request is None and (scope := current_scope()) and scope.unit.is_request:
-        request = checkout_of(conn).loan.scope = scope.unit  # from now on it may have this request's state
+    around = scope.chain() if request is None and (scope := current_scope()) else ()
+    if served := [each for each in around if each.is_request and not each.is_nested]:
+        request = checkout_of(conn).loan.scope = served[0]  # from now on it may have this request's state
     if request:
         request.finishers.append(partial(_end_request, kept, threading.get_ident()))
     return True

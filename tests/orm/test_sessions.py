@@ -186,3 +186,15 @@ def test_connection_kept_since_startup_takes_no_tenant_to_the_next_request(make_
         session.execute(text("set work_mem = '8MB'"))
         session.commit()
         assert [app.test_client().get(f"/{tenant}").text for tenant in (7, 0)] == ["7", "None"]
+
+
+def test_job_keeps_its_sessions_state_through_a_request_context_of_its_own(make_engine, server):
+    app = flask.Flask(__name__)
+    app.config["SYNCPOOL_URL"] = server.conninfo()
+    with SyncPool(app).pool, app.app_context(), Session(make_engine()) as session:
+        session.execute(text("set app.tenant = 7"))
+        session.commit()
+        with app.test_request_context():  # as for url_for()
+            session.execute(text("select 1"))
+            session.commit()
+        assert session.scalar(text("select current_setting('app.tenant', true)")) == "7"
