@@ -314,6 +314,8 @@ def after_statement(conn: Any, loan: Loan) -> Exchange[None]:
     if last.begins:  # the transaction is the borrower's now
         loan.is_wrapped = False
     if last.ends and loan.local:
+        if last.commits and loan.is_write_pending:  # after AND CHAIN, nothing else would show it
+            loan.note_commit(conn)
         _command_begins(loan)
         if pipeline:
             yield from pipeline._sync_gen()

@@ -1,5 +1,6 @@
 """Behind a transaction pooler, every setting holds for every statement, or is refused."""
 
+from contextlib import nullcontext
 from datetime import date, timedelta
 
 import psycopg
@@ -7,6 +8,7 @@ import pytest
 from psycopg.adapt import Dumper
 
 from syncpool import ConnectionPool, Router
+from syncpool._runtime.scope import current_scope
 from tests.testbed import PgBouncer, Relay
 
 from ..helpers import backends, closes, ids, in_thread, one, until
@@ -184,3 +186,30 @@ def test_interrupted_statement_leaves_no_transaction_that_its_borrower_does_not_
         with conn.transaction():
             conn.execute("insert into t values (2)")
     assert ids(server) == []
+
+
+@pytest.mark.parametrize("block", [nullcontext, lambda conn: conn.pipeline()], ids=["plain", "pipeline"])
+@pytest.mark.parametrize(
+    ("sql", "commits"),
+    [
+        ("commit", True),
+        ("commit and chain", True),
+        ("end and chain", True),
+        ("rollback and chain", False),
+    ],
+)
+def test_work_that_sql_has_committed_is_not_run_again(pool, server, sql, commits, block):
+    calls = []
+
+    def work(conn):
+        calls.append(None)
+        with block(conn):
+            conn.execute("insert into t values (%s)", [len(calls)])
+            conn.execute(sql)
+        conn.execute("do $$ begin raise exception using errcode = '40001'; end $$")
+
+    with pool.use_settings({"work_mem": "8MB"}):
+        with pytest.raises(psycopg.errors.SerializationFailure):
+            pool.run(work, attempts=2)
+        assert current_scope().has_committed == commits  # which decides between a 500 and a 503
+    assert (len(calls), ids(server)) == ((1, [1]) if commits else (2, []))
