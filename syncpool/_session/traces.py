@@ -28,6 +28,8 @@ class Traces:
         self.has_unread_call = False
         #: Some SQL, if only a listener's, may have left something.
         self.has_any = False
+        #: An ORM session has kept the loan for this state, and whether its SQL may have added to that since.
+        self.was_kept = self.has_more = False
 
     @property
     def is_certain(self) -> bool:
@@ -51,6 +53,7 @@ class Traces:
     ) -> None:
         """Take in a statement that is about to be sent. One that `is_renewed` is run for each loan."""
         self.has_any |= bool(changes or effects.calls or effects.leftovers)
+        self.has_more |= bool(effects.calls or effects.leftovers or [c for c in changes if not c.is_local])
         self.leftovers.update(effects.leftovers)
         self.locks = max(0, self.locks + ("lock" in effects.leftovers) - effects.unlocks)
         if effects.unlocks and b"advisory_unlock_all" in sql.lower():

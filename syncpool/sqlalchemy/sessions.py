@@ -17,7 +17,7 @@ from functools import partial, wraps
 from typing import Any
 
 import psycopg
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.orm import Session, SessionTransaction
 
 from .._pool.context import end_early
@@ -31,7 +31,9 @@ from .record import Record
 _Kept = dict[Record, Lender]
 #: Each session that has ever kept a connection, with those that it has just now.
 _kept: weakref.WeakKeyDictionary[Session, _Kept] = weakref.WeakKeyDictionary()
-#: Such a session, and the bind that it is asking for a connection.
+#: Those whose earlier state has to end with a request, because that has added its own.
+_ends_with: weakref.WeakKeyDictionary[Session, Scope] = weakref.WeakKeyDictionary()
+#: A session that has kept a connection, and the bind that it is asking for one.
 _asking: ContextVar[tuple[Session, Any] | None] = ContextVar("syncpool.sqlalchemy.asking", default=None)
 
 
@@ -123,10 +125,13 @@ def keep(lender: Lender, record: Record, transaction: SessionTransaction | None)
         kept = _kept[session] = {}
         weakref.finalize(session, give_all_back, kept).atexit = False
     kept[record] = lender
-    request = _request_of(record)
-    around = scope.chain() if request is None and (scope := current_scope()) else ()
+    request, traces = _request_of(record), state.traces_of(conn)
+    around = scope.chain() if request is None and traces.has_more and (scope := current_scope()) else ()
     if served := [each for each in around if each.is_request and not each.is_nested]:
         request = checkout_of(conn).loan.scope = served[0]  # from now on it may have this request's state
+        if traces.was_kept:
+            _ends_with[session] = request
+    traces.was_kept, traces.has_more = True, False
     if request:
         request.finishers.append(partial(_end_request, kept, threading.get_ident()))
     return True
@@ -185,6 +190,8 @@ def _is_in_listener(loan: object) -> bool:
 def _offering_kept(connect: Callable[..., Any]) -> Any:
     @wraps(connect)
     def for_bind(transaction: SessionTransaction, bind: Any, *args: Any, **kwargs: Any) -> Any:
+        if _kept and (request := _ends_with.get(transaction.session)):
+            _refuse_outside(request)
         if not (_kept and _kept.get(transaction.session)):
             return connect(transaction, bind, *args, **kwargs)
         token = _asking.set((transaction.session, _original(bind)))
@@ -196,6 +203,14 @@ def _offering_kept(connect: Callable[..., Any]) -> Any:
     return for_bind
 
 
+def _refuse_outside(request: Scope) -> None:
+    if not ((scope := current_scope()) and request in scope.chain()):
+        raise exc.InvalidRequestError(
+            "this session had a setting or a lock from before a request, whose SQL then left state of its "
+            "own. Both end with that request. Close the session, and give lasting settings to the pool."
+        )
+
+
 def _giving_back(close: Callable[[Session], None]) -> Any:
     @wraps(close)
     def close_all(self: Session) -> None:
@@ -203,6 +218,7 @@ def _giving_back(close: Callable[[Session], None]) -> Any:
             close(self)
         finally:
             if _kept:
+                _ends_with.pop(self, None)
                 give_all_back(kept_for(self))
 
     return close_all

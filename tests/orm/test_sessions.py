@@ -3,6 +3,7 @@
 import flask
 import pytest
 from sqlalchemy import Column, Integer, event, exc, func, select, text
+from sqlalchemy.exc import InvalidRequestError
 from sqlalchemy.orm import DeclarativeBase, Session
 
 from syncpool.flask import SyncPool
@@ -178,14 +179,20 @@ def test_connection_kept_since_startup_takes_no_tenant_to_the_next_request(make_
     def view(tenant):
         if tenant:
             session.execute(text(f"set app.tenant = {tenant}"))
-        found = session.scalar(text("select nullif(current_setting('app.tenant', true), '')"))
+        found = session.scalar(text("select current_setting('app.tenant', true)")) or "none"
+        found += " " + session.scalar(text("show work_mem"))
         session.commit()
-        return str(found)
+        return found
 
+    app.testing, get = True, lambda tenant: app.test_client().get(f"/{tenant}").text
     with db.pool, session:
         session.execute(text("set work_mem = '8MB'"))
         session.commit()
-        assert [app.test_client().get(f"/{tenant}").text for tenant in (7, 0)] == ["7", "None"]
+        assert [get(0), get(0), get(7)] == ["none 8MB", "none 8MB", "7 8MB"]
+        with pytest.raises(InvalidRequestError, match="from before a request"):  # work_mem has gone too
+            get(0)
+        session.close()
+        assert get(0) == "none 4MB"
 
 
 def test_job_keeps_its_sessions_state_through_a_request_context_of_its_own(make_engine, server):
