@@ -43,25 +43,39 @@ class SettingsBlock:
         scope.open(self)
 
     def __exit__(self, *exc_info: object) -> None:
-        scope = variable.get()
-        while scope is not None and (scope.opener is not self or scope.is_over):
-            scope = scope.previous
-        if scope is not None:
+        if scope := self._open_scope():
             scope.close()
 
     def __call__(self, function: _Function) -> _Function:
         """Return a function that runs `function` inside this block."""
         self._claim()
-        return around_calls(self, function, "use_settings", follow_stream)
+        return around_calls(self, function, "use_settings", self._follow_stream)
+
+    def _open_scope(self) -> Scope | None:
+        scope = variable.get()
+        while scope is not None and (scope.opener is not self or scope.is_over):
+            scope = scope.previous
+        return scope
+
+    def _follow_stream(self, result: object) -> object:
+        if (scope := self._open_scope()) is None:
+            return result
+        scope.for_stream = layers_of_blocks(scope)
+        return follow_stream(result, scope)
 
     def _claim(self) -> None:
         self.is_used = True
 
 
+def layers_of_blocks(inner: Scope | None) -> list[Layer]:
+    """Return the settings that ``with`` blocks and decorators give to a scope."""
+    scopes = inner.chain() if inner else ()
+    return [layer for scope in scopes if isinstance(scope.opener, SettingsBlock) for layer in scope.layers]
+
+
 def in_block(hook: Callable[[], object]) -> Callable[[], object]:
     """Return a hook that will run under the settings of the blocks in which it is given, if there are any."""
-    scopes = inner.chain() if (inner := current_scope()) else ()
-    layers = [layer for scope in scopes if isinstance(scope.opener, SettingsBlock) for layer in scope.layers]
+    layers = layers_of_blocks(current_scope())
     return _Hook(hook, layers) if layers and callable(hook) else hook
 
 

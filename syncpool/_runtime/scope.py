@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -82,9 +82,13 @@ class Scope:
     path: str | None = None
     #: The response is a stream that has yet to begin, so the framework's clean-up is not the end.
     awaits_stream = False
+    #: In Flask: the response is a stream, whether or not that has begun.
+    has_stream = False
 
     #: Responses that a block's function has returned, each with the scope in which it is to stream.
     streams: tuple[tuple[object, Scope], ...] = ()
+    #: On such a block: its settings, and those of the blocks around it.
+    for_stream: Sequence[Layer] = ()
 
     guards: tuple[Guard, ...] = ()
     #: On the scope of `run()`: the loans that may have written in the present attempt.
@@ -166,10 +170,21 @@ class Scope:
         write.conn = earlier.conn if earlier else None
         self.unit.writes[family] = write
 
-    def scope_of_stream(self, *parts: object) -> Scope | None:
-        """Return the block in whose function a response, or its body, was made."""
-        found = [scope for result, scope in self.streams for part in parts if result is part]
-        return found[0] if found else None
+    def scope_of_stream(self, *parts: object) -> Scope:
+        """Return the scope in which this request's response is to stream, by the first part that has one."""
+        found = [scope for part in parts for result, scope in self.streams if result is part]
+        return (found[0] if found else self).with_open_blocks()
+
+    def with_open_blocks(self) -> Scope:
+        """Return this scope, together with any block that a generator has left open inside it.
+
+        Such blocks end out of turn, which takes their settings away. So those in `for_stream` are put back.
+        """
+        if (inner := variable.get()) is None or inner is self or self not in inner.chain():
+            return self
+        both = Scope(inner)
+        both.layers, both.previous, both.is_over = [*self.for_stream], inner, True
+        return both
 
     def note_commit(self, family: object, conn: object) -> None:
         """Record that a write has been committed, or may have been."""

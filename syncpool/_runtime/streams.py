@@ -68,15 +68,16 @@ class Stream:
             yield chunk
 
 
-def follow_stream(result: Any) -> Any:
-    """Return a function's result. If that streams or has yet to be rendered, it will be in this scope."""
+def follow_stream(result: Any, block: Scope) -> Any:
+    """Return a function's result. If that streams or has yet to be rendered, it will be in this block."""
     response = result[0] if type(result) is tuple and result else result
     is_generator = inspect.isgenerator(response)
     is_response = hasattr(type(response), "streaming") or hasattr(type(response), "is_streamed")
-    if not (is_generator or is_response) or (scope := variable.get()) is None:
+    if not (is_generator or is_response):
         return result
-    stream = Stream(scope)
+    stream = Stream(scope := block.with_open_blocks())
     if is_generator:  # in a request too, where the caller may read it or wrap it in another
+        variable.set(block)  # a block that it has open is not its reader's
         body = stream.closing(response)
         response, result = body, body if result is response else (body, *result[1:])
     if getattr(response, "is_rendered", None) is False:  # Django's TemplateResponse

@@ -25,6 +25,7 @@ from django.urls import ResolverMatch, get_urlconf
 from .. import deadline
 from .._config.text import parse_deadline
 from .._pool.context import relabel
+from .._runtime.blocks import layers_of_blocks
 from .._runtime.deadlines import Limit, current_limit
 from .._runtime.scope import Scope, current_scope
 from .._runtime.streams import Stream, streams_code
@@ -132,10 +133,7 @@ def _following(scope: Scope, response: Any) -> Any:
     """Have a response that streams do so in the request's scope."""
     if not (response.streaming and streams_code(response)):
         return response
-    stream, close = (
-        Stream(scope.scope_of_stream(response) or scope.scope_of_stream(_VIEW) or scope),
-        response.close,
-    )
+    stream, close = Stream(scope.scope_of_stream(response, _VIEW)), response.close
 
     def close_in_scope() -> None:
         try:
@@ -187,7 +185,9 @@ def _resolving(resolve_request: Callable[..., Any]) -> Callable[..., Any]:
 
 def _resolved(request: HttpRequest, match: ResolverMatch) -> None:
     if (scope := current_request()) and isinstance(limits := scope.opener, _Deadlines):
-        scope.streams += ((_VIEW, current_scope() or scope),)  # a middleware may have a block open
+        if (block := current_scope()) and block is not scope:  # a middleware has it open
+            block.for_stream = layers_of_blocks(block)
+            scope.streams += ((_VIEW, block),)
         relabel(scope, as_label(f"{request.method} /{match.route.removeprefix('^')}") or "")
         if limits.default and (own := deadline_of_view(match.func, request.method or "")):
             replace_deadlines(limits.outer, own)

@@ -16,7 +16,7 @@ from werkzeug.exceptions import HTTPException, InternalServerError, ServiceUnava
 from werkzeug.wsgi import ClosingIterator
 
 from .._routing.router import token_for
-from .._runtime.scope import current_scope, finders
+from .._runtime.scope import Scope, current_scope, finders, variable
 from .._runtime.streams import Stream
 from .._session.connection import loan_of, pool_of
 from .._web.requests import give_cookie, is_shed, own_write, retry_headers
@@ -164,7 +164,7 @@ def _set_cookies(app: Flask, loans: Loans, response: Response) -> None:
 def _follow_stream(loans: Loans, response: Response) -> None:
     """Keep the request's scope, and any loan that it has kept, until its stream has ended."""
     body, scope, all_loans = response.response, loans.scope, context_notes()[LOANS]
-    stream = Stream(scope.scope_of_stream(response, body) or scope)
+    stream = Stream(scope.scope_of_stream(body, response))
 
     def end(error: BaseException | None) -> None:
         scope.awaits_stream = False
@@ -180,6 +180,7 @@ def _follow_stream(loans: Loans, response: Response) -> None:
                         all_loans.pop(loans.request, None)
                     loans.end(error)
         finally:
+            _leave_blocks(scope)
             scope.finish()
 
     def chunks() -> Iterator[Any]:
@@ -191,7 +192,7 @@ def _follow_stream(loans: Loans, response: Response) -> None:
             raise
         end(None)
 
-    scope.awaits_stream = True
+    scope.awaits_stream = scope.has_stream = True
     response.response = ClosingIterator(chunks(), partial(end, GeneratorExit()))  # it may never begin
 
 
@@ -236,9 +237,16 @@ def _after_request(teardown: Callable[..., None]) -> Callable[..., None]:
         try:
             teardown(*args, **kwargs)
         finally:
-            del notes[ENDED]
+            if (scope := notes.pop(ENDED)) and scope.is_over and not scope.has_stream:
+                _leave_blocks(scope)
 
     return tear_down
+
+
+def _leave_blocks(request: Scope) -> None:
+    """Take a block that a generator has left open off the thread, since it leads to its request's tenant."""
+    if (inner := variable.get()) and request in inner.chain():
+        request.leave()
 
 
 def _noting_surroundings(app_context: Callable[[], Any]) -> Callable[[], Any]:

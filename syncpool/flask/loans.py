@@ -91,7 +91,7 @@ def _begin(asked: Request | None, outer: Scope | None) -> Scope | None:
     maker = _maker_of(asked)
     scope = _nested_unit(_inner_of(maker, outer)) if maker else Scope.for_request(outer)
     vars(asked)[SCOPE], scope.is_request, scope.opener = scope, True, threading.get_ident()
-    scope.is_nested = maker is not None
+    scope.is_nested, scope.previous = maker is not None, outer
     for database in databases.values():
         if database.cookie and database.family not in scope.writes:
             take_cookie(scope, database.family, asked.cookies.get(database.cookie))

@@ -218,3 +218,21 @@ def test_generator_that_is_closed_unread_cleans_up_under_its_tenant(pool):
     next(body)  # as Flask's stream_with_context() does
     as_tenant(pool, "own")(lambda: body)().close()
     assert seen == [("own",)]
+
+
+def test_generator_that_a_decorated_function_has_started_keeps_its_block_from_the_reader(pool):
+    def rows():
+        with as_tenant(pool, "inner"):
+            yield
+            yield pool.query(TENANT)
+        yield pool.query(TENANT)
+
+    @as_tenant(pool, "own")
+    def start():
+        next(body := rows())
+        return body
+
+    with as_tenant(pool, "reader's"):
+        seen = [(*row, *pool.query(TENANT)) for row in start()]
+    assert seen == [(("inner",), ("reader's",)), (("own",), ("reader's",))]
+    assert pool.query(TENANT) == [(None,)]

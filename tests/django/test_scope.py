@@ -592,3 +592,42 @@ def test_atomic_raises_its_commits_own_error_and_borrows_nothing_after_a_loss(se
         assert connection.get_autocommit() and not hooks
     """
     run(server, program)
+
+
+@pytest.mark.parametrize("around", ["call", "middleware", "decorator"])
+def test_generator_that_the_view_has_started_keeps_its_block(server, around):
+    program = f"""
+        import itertools
+
+        def as_visitor():
+            return connection.use_settings({{"role": "visitor", "app.tenant": "outer"}})
+
+        def middleware(get_response):
+            def respond(request):
+                if {around == "call"}:
+                    as_visitor()
+                if {around != "middleware"}:
+                    return get_response(request)
+                with as_visitor():
+                    return get_response(request)
+            return respond
+
+        def rows():
+            with connection.use_settings({{"app.tenant": "inner"}}):
+                yield who() + " "
+                yield who() + " "
+            yield who()
+
+        def view(request):
+            body = rows()
+            return StreamingHttpResponse(itertools.chain([next(body)], body))
+
+        async def fetch():
+            response = await AsyncClient().get("/")
+            return await sync_to_async(body)(response.streaming_content)
+
+        route("")(as_visitor()(view) if {around == "decorator"} else view)
+        assert request("GET", "/").body == asyncio.run(fetch()) == "visitor/inner visitor/inner visitor/outer"
+        assert who() == "postgres/"
+    """
+    run(server, program, MIDDLEWARE=[*MIDDLEWARE, "__main__.middleware"])

@@ -1,6 +1,7 @@
 """A request is one unit of work: its tenant, its limits and its commits follow every loan."""
 
 import contextvars
+import itertools
 import sys
 import threading
 import traceback
@@ -552,3 +553,40 @@ def test_decorator_covers_a_stream_in_an_app_without_the_extension(pool, respond
         chunks = response.iter_encoded()
         seen += [next(chunks), tenant(), next(chunks)]
     assert seen == [b"7", "", b"7", "7"]
+
+
+@pytest.mark.parametrize("wrap", [iter, stream_with_context])
+@pytest.mark.parametrize("is_decorated", [False, True])
+def test_generator_that_the_view_has_started_keeps_its_block(make, wrap, is_decorated):
+    app, db = make()
+    pool = db.pool
+
+    def rows():
+        with pool.use_settings({"app.tenant": "inner"}):
+            yield pool.query(WHO)[0][0] + " "
+            yield pool.query(WHO)[0][0] + " "
+        yield pool.query(WHO)[0][0]
+
+    def view():
+        body = rows()
+        return flask.Response(wrap(itertools.chain([next(body)], body)))
+
+    app.before_request(lambda: db.use_settings({"app.tenant": "request"}))
+    app.get("/")(pool.use_settings({"role": "visitor"})(view) if is_decorated else view)
+    role = "visitor" if is_decorated else "postgres"
+    assert app.test_client().get("/").text == f"{role}/inner {role}/inner {role}/request"
+    assert pool.query(WHO) == [("postgres/",)]
+
+
+def test_generator_that_a_request_leaves_half_read_leaves_no_tenant_on_the_thread(make):
+    app, db = make()
+
+    def rows():
+        with db.pool.use_settings({"work_mem": "8MB"}):
+            yield "x"
+
+    body = rows()
+    app.get("/")(lambda: db.use_settings({"app.tenant": 7}) or next(body))
+    assert app.test_client().get("/").text == "x"
+    assert db.pool.query(WHO) == [("postgres/",)]
+    body.close()

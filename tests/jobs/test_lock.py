@@ -1,6 +1,7 @@
 """`pool.lock()`: one holder at a time, and no commit without it."""
 
 import contextvars
+import itertools
 import signal
 import subprocess
 import sys
@@ -703,3 +704,24 @@ def test_greenlets_take_turns_and_listen(server, pool_class):
             print(order[::2] == order[1::2] == reader.get())
     """
     assert run_python(program, server.conninfo(), pool_class.__name__) == "True\n"
+
+
+def test_stream_that_its_view_has_started_commits_nothing_without_its_lock(server):
+    app = flask.Flask(__name__)
+    app.config["SYNCPOOL_URL"] = server.conninfo()
+    pool = SyncPool(app).pool
+
+    def steps():
+        with pool.lock("job"):
+            yield "started"
+            terminate(server, *holders(server))
+            pool.query(INSERT)
+
+    @app.get("/")
+    def view():
+        body = steps()
+        return itertools.chain([next(body)], body)
+
+    with pool, pytest.raises(LockLost):
+        app.test_client().get("/", buffered=True)
+    assert ids(server) == []
