@@ -314,11 +314,17 @@ def after_statement(conn: Any, loan: Loan) -> Exchange[None]:
     if last.begins:  # the transaction is the borrower's now
         loan.is_wrapped = False
     if last.ends and loan.local:
-        if last.commits and loan.is_write_pending:  # after AND CHAIN, nothing else would show it
-            loan.note_commit(conn)
+        commits = last.commits and loan.is_write_pending
         _command_begins(loan)
-        if pipeline:
-            yield from pipeline._sync_gen()
+        try:
+            if pipeline:
+                yield from pipeline._sync_gen()
+        except psycopg.Error as error:
+            commits = commits and not outcome.is_verdict(error)
+            raise
+        finally:
+            if commits:  # after AND CHAIN, nothing else would show it
+                loan.note_commit(conn)
         if session.pgconn.transaction_status == INTRANS:  # AND CHAIN has begun another
             steps = [*loan.local.sets]
     if steps:

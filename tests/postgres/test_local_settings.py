@@ -213,3 +213,23 @@ def test_work_that_sql_has_committed_is_not_run_again(pool, server, sql, commits
             pool.run(work, attempts=2)
         assert current_scope().has_committed == commits  # which decides between a 500 and a 503
     assert (len(calls), ids(server)) == ((1, [1]) if commits else (2, []))
+
+
+@pytest.mark.parametrize("sql", ["commit", "commit and chain"])
+def test_work_whose_commit_a_pipeline_has_skipped_is_run_again(pool, server, sql, monkeypatch):
+    calls, sync = [], psycopg.Pipeline._sync_gen
+
+    def work(conn):
+        calls.append(None)
+        with conn.pipeline():
+            conn.execute("insert into t values (%s)", [len(calls)])
+            if len(calls) == 1:  # the lock holds the error back until the commit is followed by a Sync
+                conn.execute("select pg_advisory_xact_lock(1)")
+                conn.execute("do $$ begin raise exception using errcode = '40001'; end $$")
+                monkeypatch.setattr(psycopg.Pipeline, "_sync_gen", lambda self: other.close() or sync(self))
+            conn.execute(sql)
+
+    with psycopg.connect(server.conninfo()) as other:
+        other.execute("select pg_advisory_lock(1)")
+        pool.run(work, attempts=2)
+    assert ids(server) == [2]
