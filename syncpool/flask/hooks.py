@@ -164,7 +164,7 @@ def _set_cookies(app: Flask, loans: Loans, response: Response) -> None:
 def _follow_stream(loans: Loans, response: Response) -> None:
     """Keep the request's scope, and any loan that it has kept, until its stream has ended."""
     body, scope, all_loans = response.response, loans.scope, context_notes()[LOANS]
-    stream = Stream(scope.scope_of_stream(body, response))
+    stream, left_open = Stream(scope.scope_of_stream(body, response)), variable.get()
 
     def end(error: BaseException | None) -> None:
         scope.awaits_stream = False
@@ -180,7 +180,8 @@ def _follow_stream(loans: Loans, response: Response) -> None:
                         all_loans.pop(loans.request, None)
                     loans.end(error)
         finally:
-            _leave_blocks(scope)
+            if left_open and variable.get() in [*left_open.chain()]:  # any other block is the reader's
+                _leave_blocks(scope)
             scope.finish()
 
     def chunks() -> Iterator[Any]:

@@ -590,3 +590,13 @@ def test_generator_that_a_request_leaves_half_read_leaves_no_tenant_on_the_threa
     assert app.test_client().get("/").text == "x"
     assert db.pool.query(WHO) == [("postgres/",)]
     body.close()
+
+
+def test_end_of_a_stream_leaves_its_readers_block_in_force(make):
+    app, db = make()
+    app.get("/")(lambda: (chunk for chunk in "ab"))
+    with app.test_client() as client:  # which keeps the request's context
+        response = client.get("/")
+        with db.pool.use_settings({"app.tenant": 7}):
+            assert response.text == "ab"
+            assert db.pool.query(WHO) == [("postgres/7",)]
