@@ -50,6 +50,14 @@ def is_lasting(conn: object) -> bool:
     return traces.is_certain
 
 
+def has_gained_state(conn: Any) -> bool:
+    """Return whether an idle loan may have state that it lacked when an ORM session last kept it."""
+    if (since := traces_of(conn).since_kept) and not since.has_any:
+        with suppress(psycopg.Error):
+            return not _read_calls(conn, conn._loan.session, since) or since.is_certain
+    return True
+
+
 def _read_calls(conn: Any, session: Session, traces: Traces) -> bool:
     """Add what the stored code behind a loan's calls may have left. Return False if it can't be read now."""
     if (now := Clock.now()) >= session.harmless_until:

@@ -161,6 +161,8 @@ class Loan:
             self.has_written = self.is_write_pending = True
             self.is_notify_pending |= effects.notifies
             self.is_procedure_pending |= effects.is_procedure
+            if self.traces:
+                self.traces.note_write(sql)
             for scope in inner.chain() if (inner := variable.get()) else ():
                 if scope.writers is not None:
                     scope.writers.add(self)

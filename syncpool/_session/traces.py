@@ -28,8 +28,8 @@ class Traces:
         self.has_unread_call = False
         #: Some SQL, if only a listener's, may have left something.
         self.has_any = False
-        #: An ORM session has kept the loan for this state, and whether its SQL may have added to that since.
-        self.was_kept = self.has_more = False
+        #: Once an ORM session has kept the loan for this state: the traces of what it has run since.
+        self.since_kept: Traces | None = None
 
     @property
     def is_certain(self) -> bool:
@@ -53,7 +53,9 @@ class Traces:
     ) -> None:
         """Take in a statement that is about to be sent. One that `is_renewed` is run for each loan."""
         self.has_any |= bool(changes or effects.calls or effects.leftovers)
-        self.has_more |= bool(effects.calls or effects.leftovers or [c for c in changes if not c.is_local])
+        if since := self.since_kept:
+            since.has_any |= bool(effects.is_opaque or effects.leftovers)
+            since.has_any |= not all(change.is_local for change in changes)
         self.leftovers.update(effects.leftovers)
         self.locks = max(0, self.locks + ("lock" in effects.leftovers) - effects.unlocks)
         if effects.unlocks and b"advisory_unlock_all" in sql.lower():
@@ -70,6 +72,11 @@ class Traces:
             elif name not in PER_TRANSACTION:
                 (self.local_names if is_local else self.session_names).add(name)
                 self._resets.discard(name)
+
+    def note_write(self, sql: bytes) -> None:
+        """Take in a statement that may write, and so may run stored code."""
+        if (since := self.since_kept) and since.has_every_call and sql not in since.calls:
+            since.calls.append(sql)
 
     def note_stored(self, effects: Effects) -> None:
         """Take in stored code, of which any part may have run."""

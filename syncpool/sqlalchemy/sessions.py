@@ -24,6 +24,7 @@ from .._pool.context import end_early
 from .._runtime.scope import Scope, current_scope
 from .._session import holdings as state
 from .._session.connection import checkout_of
+from .._session.traces import Traces
 from .lender import Lender
 from .record import Record
 
@@ -126,12 +127,13 @@ def keep(lender: Lender, record: Record, transaction: SessionTransaction | None)
         weakref.finalize(session, give_all_back, kept).atexit = False
     kept[record] = lender
     request, traces = _request_of(record), state.traces_of(conn)
-    around = scope.chain() if request is None and traces.has_more and (scope := current_scope()) else ()
-    if served := [each for each in around if each.is_request and not each.is_nested]:
+    around = scope.chain() if request is None and (scope := current_scope()) else ()
+    served = [each for each in around if each.is_request and not each.is_nested]
+    if served and state.has_gained_state(conn):
         request = checkout_of(conn).loan.scope = served[0]  # from now on it may have this request's state
-        if traces.was_kept:
+        if traces.since_kept:
             _ends_with[session] = request
-    traces.was_kept, traces.has_more = True, False
+    traces.since_kept = Traces()
     if request:
         request.finishers.append(partial(_end_request, kept, threading.get_ident()))
     return True

@@ -205,3 +205,36 @@ def test_job_keeps_its_sessions_state_through_a_request_context_of_its_own(make_
             session.execute(text("select 1"))
             session.commit()
         assert session.scalar(text("select current_setting('app.tenant', true)")) == "7"
+
+
+@pytest.mark.parametrize(
+    ("sql", "adds_state"),
+    [
+        ("select pg_notify('jobs', '')", False),
+        ("select pg_advisory_xact_lock(1)", False),
+        ("insert into t values (1)", False),
+        ("select enter(7)", True),
+        ("select 1 from pg_class where oid = 1259 and enter(7) > 0", True),
+        ("with entered as (select enter(7)) select * from entered", True),
+        ("insert into t values (enter(7))", True),
+    ],
+)
+def test_state_from_startup_ends_only_with_a_request_that_may_add_some(make_engine, server, sql, adds_state):
+    server.sql(
+        "create or replace function enter(id int) returns int language sql "
+        "as $$ select set_config('app.tenant', id::text, false)::int $$"
+    )
+    app = flask.Flask(__name__)
+    app.config["SYNCPOOL_URL"] = server.conninfo()
+    with SyncPool(app).pool, Session(make_engine()) as session:
+        session.execute(text("set work_mem = '8MB'"))
+        session.commit()
+        with app.test_request_context():
+            session.execute(text(sql))
+            session.commit()
+        with app.test_request_context():
+            if adds_state:
+                with pytest.raises(InvalidRequestError, match="from before a request"):
+                    session.scalar(text("show app.tenant"))
+            else:
+                assert session.scalar(text("show work_mem")) == "8MB"
