@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import psycopg
 
 from .._session import protocol
+from .._session.loan import Loan
 from .._session.query import ask
 from .._session.session import Session
 from . import server as identity
@@ -143,9 +144,13 @@ def position(conn: psycopg.Connection[Any]) -> Position:
     return Position(int(cluster), int(timeline, 16), end_of_last_record(int(lsn), int(page), int(segment)))
 
 
-def has_replayed(conn: psycopg.Connection[Any], token: Position) -> bool:
-    """Ask a standby whether it has reached a position."""
-    answer = ask(conn, _BY_WAL)
+def has_replayed(conn: Any, loan: Loan, token: Position) -> protocol.Exchange[bool]:
+    """Ask a loan's standby whether it has reached a position."""
+    if conn._pipeline:
+        yield from conn._pipeline._sync_gen()
+    if loan.pin:
+        yield from loan.pin.renew(conn, loan)
+    answer = yield from protocol.select(loan.session.pgconn, _BY_WAL)
     return is_reached(identity.read(answer), int(protocol.first_row(answer)[-2] or 0), token)
 
 

@@ -23,6 +23,7 @@ from ..metrics import Fallback
 from .checks import answer_or_none
 from .monitor import ReplicaMonitor
 from .replica import Replica
+from .writes import OwnWrites
 
 READ_ONLY = {"default_transaction_read_only": "on"}
 
@@ -35,6 +36,7 @@ class Read:
     max_lag: float | None
     after: Position | None
     fallback: bool
+    own_writes: OwnWrites
 
     def acquire(self, pool: object, options: CheckoutOptions, site: CallSite) -> PooledConnection:
         """Lend a read-only connection. One deadline covers every server that is tried."""
@@ -105,7 +107,7 @@ class Read:
         self, replica: Replica, conn: Any, server: Identity, after: Position | None, deadline: float
     ) -> Fallback | None:
         """Return why a loan can't serve this read, or None if it can. With `after`, its server is asked."""
-        source = replica.source
+        source, conn._loan.own_writes = replica.source, self.own_writes
         if after is not None:
             limit = min(_halfway_to(deadline), Clock.now() + MAX_PROBE_TIMEOUT)
             progress = answer_or_none(lambda session: positions.progress(session, limit), conn._loan.session)

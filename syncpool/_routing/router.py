@@ -6,7 +6,6 @@ import itertools
 import math
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -26,9 +25,9 @@ from .._pool.refusals import pool_closed
 from .._runtime.blocks import SettingsBlock
 from .._runtime.clock import Clock
 from .._runtime.fork import PerProcess
-from .._runtime.scope import Write, current_scope
+from .._runtime.scope import Write
 from .._session.connection import checkout_of, is_in_use, pool_of
-from ..errors import NoReplica, PoolTimeout
+from ..errors import PoolTimeout
 from ..events import Listener
 from ..metrics import Fallback, RouterMetrics, ServerMetrics
 from ..pool import Conn, ConnectionPool, checkout_context, handle_of
@@ -45,7 +44,6 @@ MAX_REPLICAS = 64
 _WITHHELD_FOR = 60.0
 #: How long to wait for a connection, to learn a write's position. After that, reads go to the primary.
 _POSITION_WAIT = 0.1
-_REPLAY_POLL = 0.005
 Conninfo = str | Callable[[], str]
 _numbers = itertools.count(1)
 
@@ -180,10 +178,10 @@ class Router(Generic[Conn]):
         :param fallback: If false, raise `NoReplica` where the read would go to the primary.
         """
         is_plain = timeout is None and settings is None and label is None and leak_threshold is POOL_DEFAULT
-        scope = current_scope()
-        own = scope and self._position_of(scope.unit.writes.get(handle_of(self._primary).options.family))
+        write = writes.last_write(handle_of(self._primary).options.family)
+        own, own_writes = write and self._position_of(write), writes.OwnWrites(self, write)
         if is_plain and max_lag is None and after is None and fallback is True and self._defaults and not own:
-            read = Read(self._monitor, None, None, True)
+            read = Read(self._monitor, None, None, True, own_writes)
             return CheckoutContext(read, self._primary, self._defaults, sys._getframe(1))
         caller = calling_frame()
         options = handle_of(self._primary).checkout_options(caller, timeout, settings, label, leak_threshold)
@@ -193,6 +191,7 @@ class Router(Generic[Conn]):
             None if max_lag is None else checked.seconds("max_lag", max_lag),
             writes.later(given, own) if own else given,
             checked.flag("fallback", fallback) or bool(own),
+            own_writes,
         )
         return CheckoutContext(read, self._primary, options, caller)
 
@@ -359,20 +358,6 @@ def token_for(router: Router[Any], write: Write | None) -> tuple[str, int] | Non
     """Return the token of a write, and the seconds for which it matters. None if those are over."""
     position = router._position_of(write)
     return position and (token.write(position), router._write_lifetime)
-
-
-def await_write(router: Router[Any], conn: psycopg.Connection[Any], write: Write | None) -> None:
-    """Wait until the server of a loan shows a write that is later than its checkout. Raises `NoReplica`."""
-    if pool_of(conn) is router.pool or (position := router._position_of(write)) is None:
-        return
-    deadline = within_deadline(Clock.now() + router.pool.timeout)
-    while position == positions.PRIMARY_ONLY or not positions.has_replayed(conn, position):
-        if position == positions.PRIMARY_ONLY or Clock.now() >= deadline:
-            raise NoReplica(
-                f"router {router.name!r}: this connection's replica lacks a write that was committed after "
-                "the checkout, so the read was not run. End its transaction after a write, and read again."
-            )
-        time.sleep(_REPLAY_POLL)
 
 
 def is_lagging(router: Router[Any], conn: psycopg.Connection[Any]) -> bool:

@@ -1,20 +1,26 @@
-"""Turns a scope's last write into the position that its reads must wait for."""
+"""Turns a scope's last write into a position, and has its reads wait for that."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
 import psycopg
 
-from .._connect.positions import PRIMARY_ONLY, Position
+from .._connect.positions import PRIMARY_ONLY, Position, has_replayed
+from .._pool.checkout import binding_deadline, within_deadline
 from .._runtime.clock import Clock
-from .._runtime.scope import Write
+from .._runtime.scope import Write, current_scope
+from .._session.loan import Loan
+from .._session.protocol import INERROR, Exchange
+from ..errors import NoReplica
 from . import token
 
 _MARGIN = 30
 _YEAR = 365 * 86400
+_REPLAY_POLL = 0.005
 
 
 def lifetime(max_lag: float, check_interval: float) -> int:
@@ -41,3 +47,36 @@ def later(first: Position | None, second: Position) -> Position:
     if first is None:
         return second
     return max(first, second) if first[:2] == second[:2] else PRIMARY_ONLY
+
+
+class OwnWrites:
+    """Holds back the statements of a loan while its replica lacks what the caller's scope has committed."""
+
+    def __init__(self, router: Any, shown: Write | None) -> None:
+        self._router = router
+        #: The last write that the replica is known to have.
+        self.shown = shown
+        #: Returns the write to show, for an integration that knows of more than the scope does.
+        self.find: Callable[[], Write | None] | None = None
+
+    def wait(self, conn: Any, loan: Loan) -> Exchange[None]:
+        """Wait until the replica has the last write. Raises `NoReplica`."""
+        router, session = self._router, loan.session
+        write = self.find() if self.find else last_write(session.family)
+        # In the last two cases the statement is about to fail with an error of its own.
+        if write is self.shown or session.pgconn.transaction_status == INERROR or binding_deadline(-math.inf):
+            return
+        position, deadline = router._position_of(write), within_deadline(Clock.now() + router.pool.timeout)
+        while position and (position == PRIMARY_ONLY or not (yield from has_replayed(conn, loan, position))):
+            if position == PRIMARY_ONLY or Clock.now() + 2 * _REPLAY_POLL >= deadline:
+                raise NoReplica(
+                    f"router {router.name!r}: this connection's replica lacks a write that was committed "
+                    "after the checkout, so the read was not run. After a write, borrow a new connection."
+                )
+            time.sleep(_REPLAY_POLL)
+        self.shown = write
+
+
+def last_write(family: object) -> Write | None:
+    """Return the write that a read in the caller's scope has to show."""
+    return None if (scope := current_scope()) is None else scope.unit.writes.get(family)

@@ -266,7 +266,8 @@ def refuse_if_undone(rollback: int) -> None:
     if known_rollback.get() < rollback:
         raise RuntimeError(
             "this request has failed, and the transaction that this thread shared has been rolled back. "
-            "For a transaction of its own, use `with app.app_context():`."
+            "For a transaction of its own, use `with app.app_context():`. A thread that an error handler "
+            "starts needs a copy of that handler's context."
         )
 
 

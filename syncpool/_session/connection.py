@@ -310,7 +310,7 @@ class PooledConnection(psycopg.Connection[Any]):
     def _start_query(self) -> Exchange[None]:
         """Get ready for a cursor's statement. Its BEGIN waits until the cursor has shown its text."""
         loan = self._loan or self._refuse()
-        if Scope.has_any_settings or loan.own_settings or loan.defaults or loan.settings or loan.pin:
+        if Scope.has_any_settings or loan.own_settings or loan.defaults or loan.settings or loan.own_writes:
             return transactions.catch_up(self, loan)
         return ()  # type: ignore[return-value]  # which spares `yield from` a generator
 

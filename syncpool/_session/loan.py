@@ -47,6 +47,8 @@ class Loan:
     is_sandbox = False
     #: Keeps a replica's loan on one server, behind a transaction pooler.
     pin: Any = None
+    #: Has a replica's loan wait for what its scope commits meanwhile.
+    own_writes: Any = None
 
     # Its scope.
 

@@ -201,12 +201,15 @@ def command(conn: Any, sql: bytes) -> Exchange[None]:
         yield from conn._pipeline._sync_gen()
 
 
+def select(pgconn: PGconn, sql: bytes) -> Exchange[PGresult]:
+    """Return the answer to a SELECT of one row, in a pipeline or outside one."""
+    results = yield from pipelined(pgconn, [sql]) if pgconn.pipeline_status else exchange(pgconn, sql)
+    return results[0]
+
+
 def ask(pgconn: PGconn, question: bytes) -> Exchange[bool]:
-    """Return the answer to a SELECT of one boolean, in a pipeline or outside one."""
-    results = (
-        yield from pipelined(pgconn, [question]) if pgconn.pipeline_status else exchange(pgconn, question)
-    )
-    return results[0].get_value(0, 0) == b"t"
+    """Return the answer to a SELECT of one boolean."""
+    return (yield from select(pgconn, question)).get_value(0, 0) == b"t"
 
 
 def execute(pgconn: PGconn, sql: bytes, deadline: float) -> PGresult:

@@ -12,7 +12,6 @@ from psycopg.pq.abc import PGresult
 from .._config.options import Options
 from .._runtime.deadlines import current_limit
 from . import protocol
-from .connection import loan_of
 
 
 def run_query(conn: Any, query: Any, params: Params | None, options: Options) -> list[Any]:
@@ -46,8 +45,6 @@ def ask(conn: psycopg.Connection[Any], sql: bytes) -> PGresult:
     """Make one round trip on any connection, without starting a transaction."""
 
     def exchange() -> protocol.Exchange[PGresult]:
-        if (loan := loan_of(conn)) and loan.pin:
-            yield from loan.pin.renew(conn, loan)
         results = yield from protocol.exchange(conn.pgconn, sql)
         protocol.deliver_notifications(conn.pgconn)
         return results[-1]

@@ -43,6 +43,8 @@ _SYNC_WAIT = 1.0
 
 def catch_up(conn: Any, loan: Loan) -> Exchange[None]:
     """Bring the loan under its scope's settings. As a rule they can travel with the next statement."""
+    if loan.own_writes:
+        yield from loan.own_writes.wait(conn, loan)
     if loan.pin:
         yield from loan.pin.renew(conn, loan)
     if conn._pool is None:  # in `check` or `reset`

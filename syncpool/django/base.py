@@ -18,7 +18,7 @@ from django.db.backends.postgresql import base
 from django.db.backends.utils import CursorWrapper
 
 from .. import ConnectionPool, PoolClosed, Router
-from .._routing.router import await_write, is_lagging, token_for
+from .._routing.router import is_lagging, token_for
 from .._runtime.blocks import SettingsBlock, checked_settings, in_block
 from .._runtime.fork import ProcessMark, process_mark
 from .._runtime.scope import Scope, Write, current_scope
@@ -326,7 +326,10 @@ class DatabaseWrapper(DjangoWrapper):
         self._borrowed_after = write = primary._last_write()
         token, _ = token_for(router, write) or (None, 0)
         fallback = token is not None or config.may_fall_back(primary)
-        return router.replica(after=token, fallback=fallback, **self._checkout_options()).__enter__()
+        conn = router.replica(after=token, fallback=fallback, **self._checkout_options()).__enter__()
+        if own_writes := checkout_of(conn).loan.own_writes:
+            own_writes.shown, own_writes.find = write, primary._last_write
+        return conn
 
     def _primary(self) -> DatabaseWrapper:
         return cast("DatabaseWrapper", connections[self._replica_of]) if self._replica_of else self
@@ -365,11 +368,6 @@ class DatabaseWrapper(DjangoWrapper):
         self._catch_up()
         if self._command_settings:
             self._follow_command()
-        if self._replica_of and self._is_behind():  # it is busy, so it has to keep its server
-            write, router = self._primary()._last_write(), cast("Router[Any]", self.router)
-            with self.wrap_database_errors:
-                await_write(router, self.connection, write)
-            self._borrowed_after = write
         cursor: CursorWrapper = super()._cursor(name)  # type: ignore[misc]
         self._cursors.add(cursor)
         return cursor

@@ -9,14 +9,13 @@ from psycopg.adapt import PyFormat
 from psycopg.pq import Format
 from psycopg.types.hstore import register_hstore
 from psycopg.types.json import Json, Jsonb
-from sqlalchemy import URL, Engine, NullPool, QueuePool, event, exc
+from sqlalchemy import URL, Engine, NullPool, QueuePool, exc
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from .._session.connection import checkout_of, loan_of
 from . import sessions, shared
 from .lender import Connection, Lender, is_on_psycopg, own_lender, split_options
 from .pool import Pool
-from .record import Record
 
 
 class Dialect(PGDialect_psycopg):
@@ -48,8 +47,6 @@ class Dialect(PGDialect_psycopg):
         if isinstance(lender := pool.lender, shared.SharedLender):
             dialect._shared = lender
             lender.add_engine(engine)
-            if lender.reads_replicas:
-                event.listen(engine, "before_cursor_execute", dialect._await_own_write)
 
     def _lender(self, engine: Engine) -> Lender:
         usual: Any = engine.pool
@@ -113,11 +110,3 @@ class Dialect(PGDialect_psycopg):
         if connection is not None and checkout_of(connection):  # `closed` is true after `end_with_reset` too
             return isinstance(e, self.loaded_dbapi.Error) and bool(connection.broken)
         return bool(super().is_disconnect(e, connection, cursor))  # type: ignore[no-untyped-call]
-
-    def _await_own_write(self, connection: Any, *statement: object) -> None:
-        """Hold a read back while its replica lacks what the scope has committed since the checkout."""
-        assert self._shared is not None
-        record, write = connection.connection._connection_record, self._shared.last_write()
-        if isinstance(record, Record) and record.loan is not None and write is not record.shown_write:
-            self._shared.await_write(record.loan, write)
-            record.shown_write = write

@@ -80,7 +80,6 @@ class Pool(QueuePool):
         if successor is not None:
             self.discard(successor)
         shared = self._shared
-        write = shared.last_write() if shared and shared.reads_replicas else None
         while True:
             conn = self._borrow()
             record = self._idle.pop(checkout_of(conn).session, None)
@@ -93,7 +92,6 @@ class Pool(QueuePool):
             record.begin(conn)
             sessions.watch(conn)
             if shared is not None and record.url is not None:
-                record.shown_write = write
                 shared.show(record.url)
         except BaseException as error:
             record.dbapi_connection = None  # nobody has been told of this connection

@@ -10,7 +10,6 @@ from sqlalchemy import URL
 from sqlalchemy.pool.base import _ConnectionRecord
 
 from .._pool.checkout import Checkout
-from .._runtime.scope import Write
 from .._session import holdings as state
 from .._session import template
 from .._session.connection import checkout_of
@@ -29,9 +28,8 @@ class Record(_ConnectionRecord):
     transaction: weakref.ref[SessionTransaction] | None = None
     #: The engine through which that asked. Copies with other options share the pool.
     bind: object = None
-    #: On a shared pool, the server's address. On a replica, the last write that the loan is known to show.
+    #: On a shared pool, the server's address.
     url: URL | None = None
-    shown_write: Write | None = None
     #: What the listeners have left on the connection object. None if they have to run for the next loan.
     _attributes: dict[str, Any] | None = None
 

@@ -208,8 +208,8 @@ def _offering_kept(connect: Callable[..., Any]) -> Any:
 def _refuse_outside(request: Scope) -> None:
     if not ((scope := current_scope()) and request in scope.chain()):
         raise exc.InvalidRequestError(
-            "this session had a setting or a lock from before a request, whose SQL then left state of its "
-            "own. Both end with that request. Close the session, and give lasting settings to the pool."
+            "this session had a setting or a lock from before a request, whose SQL may have left more. All "
+            "of it ends with that request. Close the session, and give lasting settings to the pool."
         )
 
 

@@ -14,8 +14,6 @@ from .. import ConnectionPool, Router
 from .._config.options import flag
 from .._pool.context import ORM_LABEL
 from .._routing import router as routing
-from .._runtime.scope import Write, current_scope
-from ..pool import handle_of
 from .lender import Connection, Lender, run_do_connect
 
 #: In the URL, so that an engine which is made from another's URL borrows from the same pool.
@@ -77,15 +75,6 @@ class SharedLender(Lender):
         if self._router is not None:
             routing.stop_checks(self._router)
         super().close_idle()
-
-    def last_write(self) -> Write | None:
-        """Return the write that a read in the caller's scope has to show."""
-        scope = current_scope()
-        return None if scope is None else scope.unit.writes.get(handle_of(self.pool).options.family)
-
-    def await_write(self, conn: Connection, write: Write | None) -> None:
-        assert self._router is not None
-        routing.await_write(self._router, conn, write)
 
     def add_engine(self, engine: Engine) -> None:
         """Have `show` keep this engine's URL too."""

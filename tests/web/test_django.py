@@ -199,6 +199,8 @@ def test_a_busy_replica_alias_waits_for_a_later_write_or_raises(paused):
             write()
             with pytest.raises(django.db.OperationalError, match="lacks a write"):
                 look("replica")
+            with pytest.raises(django.db.OperationalError, match="lacks a write"):
+                held.execute("select count(*) from t")
             with psycopg.connect({paused.standby.conninfo()!r}) as standby:
                 standby.execute("select pg_wal_replay_resume()")
                 until(lambda: standby.execute("select count(*) from t").fetchone() == (1,))

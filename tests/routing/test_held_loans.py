@@ -1,0 +1,82 @@
+"""A loan on a replica shows what its scope commits after the checkout, or raises."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from syncpool import DeadlineExceeded, NoReplica, deadline
+from tests.testbed import PgBouncer
+
+from ..helpers import closes, one, until
+from ..promises.ways import WAYS, Loan
+from .conftest import reads_reach
+
+COUNT = "(select count(*) from t)::text"
+
+
+def pause(standby):
+    standby.sql("select pg_wal_replay_pause()")
+    until(lambda: standby.sql("select pg_get_wal_replay_pause_state()") == [("paused",)])
+
+
+@pytest.fixture(params=[None, "transaction"])
+def router(request, route, cluster):
+    with ExitStack() as stack:
+        front = standby = cluster.standbys[0]
+        if request.param:
+            front = stack.enter_context(PgBouncer(standby))
+        router = route([front.conninfo()], max_lag=600, pooler=request.param)
+        stack.callback(router.close, 0)
+        reads_reach(router, standby)
+        yield router
+
+
+@pytest.fixture
+def write(router):
+    """Commits on a connection that stays on loan, so that asking for the write's position needs no other."""
+    with router.primary() as conn:
+        yield lambda: conn.execute("insert into t values (1)").connection.commit()
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_each_way_raises_until_the_replica_has_the_write(router, write, cluster, autocommit, monkeypatch):
+    standby = cluster.standbys[0]
+    with router.use_settings({"app.tenant": 7}), router.replica() as conn:
+        conn.autocommit = autocommit
+        for count, way in enumerate(WAYS.values(), 1):
+            pause(standby)
+            write()
+            with monkeypatch.context() as patch, pytest.raises(NoReplica, match="lacks a write"):
+                patch.setattr(router.pool._handle.options, "timeout", 0.05)
+                way.ask(Loan(conn), COUNT)
+            standby.sql("select pg_wal_replay_resume()")
+            assert way.ask(Loan(conn), COUNT) == str(count)
+        assert one(conn, "select pg_is_in_recovery()")
+    assert closes(router._replicas[0]) == {}
+
+
+@pytest.mark.parametrize("autocommit", [False, True])
+def test_read_in_the_middle_of_a_pipeline_shows_the_write(router, write, autocommit):
+    with router.use_settings({}), router.replica() as conn:
+        conn.autocommit = autocommit
+        with conn.pipeline():
+            before = conn.execute("select 'first'")
+            write()
+            after = conn.execute(f"select {COUNT}")
+        assert (before.fetchone(), after.fetchone()) == (("first",), ("1",))
+
+
+def test_open_cursor_goes_on_while_its_scope_writes(router, write, cluster):
+    with router.use_settings({}), router.replica() as conn, conn.cursor("rows") as rows:
+        pause(cluster.standbys[0])
+        rows.itersize = 1
+        assert [write() or number for [number] in rows.execute("values (1), (2), (3)")] == [1, 2, 3]
+
+
+def test_deadline_that_has_passed_is_the_error(router, write):
+    with router.use_settings({}), router.replica() as conn:
+        write()
+        with deadline(0), pytest.raises(DeadlineExceeded):
+            conn.execute("select 1")
+        conn.rollback()
+        assert one(conn, f"select {COUNT}") == "1"
