@@ -53,6 +53,8 @@ pg_catalog.left(pg_catalog.pg_walfile_name(pg_catalog.pg_current_wal_lsn()), 8),
 pg_catalog.pg_current_wal_insert_lsn() - '0/0',
 pg_catalog.current_setting('wal_block_size'),
 pg_catalog.pg_size_bytes(pg_catalog.current_setting('wal_segment_size'))"""
+# A transaction that has an ID ends in a commit record, which the server soon flushes with all before it.
+_FLUSH = b"select pg_catalog.txid_current() where pg_catalog.pg_current_wal_flush_lsn() - '0/0' < %d"
 _PAGE_HEADER = 24
 _SEGMENT_HEADER = 40
 
@@ -142,6 +144,14 @@ def position(conn: psycopg.Connection[Any]) -> Position:
         ask(conn, b"release syncpool_position")
     cluster, timeline, lsn, page, segment = protocol.first_row(answer)
     return Position(int(cluster), int(timeline, 16), end_of_last_record(int(lsn), int(page), int(segment)))
+
+
+def flush_to(conn: psycopg.Connection[Any], token: Position) -> None:
+    """Have a primary flush its WAL up to a position, and so send it. `conn` must have no transaction.
+
+    A position may follow records that no commit has flushed, which a quiet server holds back for long.
+    """
+    ask(conn, _FLUSH % token.lsn)
 
 
 def has_replayed(conn: Any, loan: Loan, token: Position) -> protocol.Exchange[bool]:

@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, cast, get_args
 
@@ -221,10 +221,27 @@ class Router(Generic[Conn]):
             and not is_in_use(conn)
         ):
             return self._token(conn)
-        handle = handle_of(self._primary)
-        options = CheckoutOptions(min(self._primary.timeout, _POSITION_WAIT), math.inf, label="position")
-        with CheckoutContext(handle, self._primary, options, calling_frame()) as borrowed:
+        with self._own_loan(_POSITION_WAIT) as borrowed:
             return self._token(borrowed)
+
+    def _own_loan(self, wait: float) -> AbstractContextManager[Any]:
+        """Lend a connection to the primary that takes nothing from the caller's scope."""
+        options = CheckoutOptions(min(self._primary.timeout, wait), math.inf, label="position")
+        return CheckoutContext(handle_of(self._primary), self._primary, options, calling_frame())
+
+    def _present_position(self) -> positions.Position:
+        """Return the primary's position, with a full wait for a connection, or else `PRIMARY_ONLY`."""
+        if Clock.now() >= self._position_withheld_until:
+            with suppress(psycopg.Error), self._own_loan(math.inf) as borrowed:
+                return token.read(self._token(borrowed))
+        return positions.PRIMARY_ONLY
+
+    def _flush_to(self, position: positions.Position) -> bool:
+        """Have the primary send its WAL up to a position. Return False if it couldn't be asked."""
+        with suppress(psycopg.Error), self._own_loan(_POSITION_WAIT) as borrowed:
+            positions.flush_to(borrowed, position)
+            return True
+        return False
 
     def position(self, conn: Conn | None = None) -> str:
         """Return a token for all that is committed so far. It is safe in a cookie or a URL.

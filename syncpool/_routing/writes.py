@@ -15,12 +15,15 @@ from .._runtime.clock import Clock
 from .._runtime.scope import Write, current_scope
 from .._session.loan import Loan
 from .._session.protocol import INERROR, Exchange
+from .._session.transactions import ahead_of_block
 from ..errors import NoReplica
 from . import token
 
 _MARGIN = 30
 _YEAR = 365 * 86400
 _REPLAY_POLL = 0.005
+#: When a wait first has the primary send the end of its WAL, and how soon again if that can't be done.
+_FLUSH_AFTER, _FLUSH_RETRY = 0.05, 0.5
 
 
 def lifetime(max_lag: float, check_interval: float) -> int:
@@ -66,15 +69,29 @@ class OwnWrites:
         # In the last two cases the statement is about to fail with an error of its own.
         if write is self.shown or session.pgconn.transaction_status == INERROR or binding_deadline(-math.inf):
             return
-        position, deadline = router._position_of(write), within_deadline(Clock.now() + router.pool.timeout)
-        while position and (position == PRIMARY_ONLY or not (yield from has_replayed(conn, loan, position))):
-            if position == PRIMARY_ONLY or Clock.now() + 2 * _REPLAY_POLL >= deadline:
-                raise NoReplica(
-                    f"router {router.name!r}: this connection's replica lacks a write that was committed "
-                    "after the checkout, so the read was not run. After a write, borrow a new connection."
-                )
-            time.sleep(_REPLAY_POLL)
+        deadline, position = within_deadline(Clock.now() + router.pool.timeout), router._position_of(write)
+        if position == PRIMARY_ONLY:  # a new loan could go to the primary, but this one can only ask again
+            position = router._present_position()
+        is_shown = position is None
+        if position and position != PRIMARY_ONLY:
+            is_shown = yield from ahead_of_block(conn, loan, self._poll(conn, loan, position, deadline))
+        if not is_shown:
+            raise NoReplica(
+                f"router {router.name!r}: this connection's replica lacks a write that was committed "
+                "after the checkout, so the read was not run. After a write, borrow a new connection."
+            )
         self.shown = write
+
+    def _poll(self, conn: Any, loan: Loan, position: Position, deadline: float) -> Exchange[bool]:
+        """Return whether the replica reaches a position by the deadline."""
+        flush_at = Clock.now() + _FLUSH_AFTER
+        while not (yield from has_replayed(conn, loan, position)):
+            if Clock.now() >= flush_at:
+                flush_at = math.inf if self._router._flush_to(position) else Clock.now() + _FLUSH_RETRY
+            if Clock.now() + 2 * _REPLAY_POLL >= deadline:
+                return False
+            time.sleep(_REPLAY_POLL)
+        return True
 
 
 def last_write(family: object) -> Write | None:

@@ -43,7 +43,7 @@ _SYNC_WAIT = 1.0
 
 def catch_up(conn: Any, loan: Loan) -> Exchange[None]:
     """Bring the loan under its scope's settings. As a rule they can travel with the next statement."""
-    if loan.own_writes:
+    if loan.own_writes and conn._pool is not None:  # `reset` reads nothing for the scope
         yield from loan.own_writes.wait(conn, loan)
     if loan.pin:
         yield from loan.pin.renew(conn, loan)
@@ -53,6 +53,20 @@ def catch_up(conn: Any, loan: Loan) -> Exchange[None]:
         yield from send(conn, loan, steps)
     if loan.settings and loan.settings.is_urgent and loan.settings.unsent:
         yield from _send_settings(conn, loan)
+
+
+def ahead_of_block(conn: Any, loan: Loan, question: Exchange[bool]) -> Exchange[bool]:
+    """Ask outside a transaction() block that has run nothing yet, whose snapshot a question would take."""
+    begin = loan.fresh_begin
+    if not begin or loan.is_exposed or conn._pipeline or loan.session.pgconn.transaction_status != INTRANS:
+        return (yield from question)
+    loan.unwound()
+    yield from send(conn, loan, loan.closing(b"ROLLBACK"))
+    answer = yield from question
+    if loan.pin:
+        yield from loan.pin.renew(conn, loan)
+    yield from send(conn, loan, loan.opening(begin))
+    return answer
 
 
 def settle(conn: Any, loan: Loan, only_reported: bool) -> Exchange[None] | None:
