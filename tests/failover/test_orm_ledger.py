@@ -69,6 +69,9 @@ with Pair(synchronous=True) as pair, contextlib.ExitStack() as stack:
     def serve_some():
         for load, start in [(load, len(load.requests)) for load in loads]:
             until(lambda: sum(each.outcome is Outcome.OK for each in load.requests[start:]) >= 40, 40)
+            # A request that is still pausing would lose an attempt to each stop, and has only three.
+            newest = max(each.number for each in load.requests)
+            until(lambda: sum(each.number <= newest for each in load.requests) == newest, 40)
 
     with loads[0], loads[1]:
         for way in ("fast", "immediate"):
