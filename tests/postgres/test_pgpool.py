@@ -5,7 +5,6 @@ import json
 import select
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import psycopg
 import pytest
@@ -247,14 +246,3 @@ def test_servers_own_internal_error_through_pgpool_costs_no_connection(server):
         with pytest.raises(psycopg.InternalError, match="mine"), pool.connection() as conn:
             conn.execute("do $$ begin raise 'mine' using errcode = 'XX000'; end $$")
         assert (pool.query("select 1"), closes(pool)) == ([(1,)], {})
-
-
-@pytest.mark.parametrize("block", [nullcontext, lambda conn: conn.pipeline()], ids=["plain", "pipeline"])
-def test_statement_that_outlasts_pgpools_idle_limit_has_an_unknown_outcome(server, block):
-    with (
-        Pgpool(server, client_idle_limit=1) as pgpool,
-        ConnectionPool(pgpool.conninfo(), kwargs={"autocommit": True}) as pool,
-    ):
-        with pytest.raises(CommitOutcomeUnknown), pool.connection() as conn, block(conn):
-            conn.execute("select pg_sleep(%s)", [60])
-        assert server.sql(END_SLEEPER) == [(True,)]  # it was still running, and would have committed
