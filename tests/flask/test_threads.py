@@ -88,9 +88,8 @@ def test_app_context_that_ends_before_the_first_chunk_commits(make, server, wrap
     assert ids(server) == [1]
 
 
-@pytest.mark.parametrize("handler_is_first", [False, True])
-def test_thread_commits_no_second_half_after_the_view_has_failed(make, server, handler_is_first):
-    app, db = make()
+def fail_after_a_threads_write(app, db):
+    """Add a view that does so. Return a list that gets the thread's context, and the function that writes."""
     thread = []
 
     def insert(number):
@@ -101,6 +100,14 @@ def test_thread_commits_no_second_half_after_the_view_has_failed(make, server, h
         thread.append(contextvars.copy_context())
         in_thread(thread[0].run, insert, 1)()
         flask.abort(409)
+
+    return thread, insert
+
+
+@pytest.mark.parametrize("handler_is_first", [False, True])
+def test_thread_commits_no_second_half_after_the_view_has_failed(make, server, handler_is_first):
+    app, db = make()
+    thread, insert = fail_after_a_threads_write(app, db)
 
     @app.errorhandler(409)
     def page(error):
@@ -117,16 +124,7 @@ def test_thread_commits_no_second_half_after_the_view_has_failed(make, server, h
 
 def test_thread_commits_no_second_half_in_the_teardown_of_the_app_context(make, server):
     app, db = make()
-    thread = []
-
-    def insert(number):
-        db.connection.execute("insert into t values (%s)", [number])
-
-    @app.get("/")
-    def view():
-        thread.append(contextvars.copy_context())
-        in_thread(thread[0].run, insert, 1)()
-        flask.abort(409)
+    thread, insert = fail_after_a_threads_write(app, db)
 
     @app.teardown_appcontext
     def go_on(error):

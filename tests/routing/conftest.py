@@ -56,6 +56,11 @@ def write(router):
     router.pool.query("insert into t values (1)")
 
 
+def pause(standby):
+    standby.sql("select pg_wal_replay_pause()")
+    until(lambda: standby.sql("select pg_get_wal_replay_pause_state()") == [("paused",)])
+
+
 def cut_off(standby):
     standby.alter(primary_conninfo="")
     until(lambda: not standby.sql("select 1 from pg_stat_wal_receiver"))

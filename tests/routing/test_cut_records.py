@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from ..helpers import one, until
-from .conftest import cut_off, login, reads_reach, roles, served_by, write
+from .conftest import cut_off, login, pause, reads_reach, roles, served_by, write
 
 PAGE = 8192
 
@@ -57,8 +57,7 @@ def test_commit_just_before_a_cut_record_is_not_overlooked(cluster, route, cut, 
     if fault == "cut off":
         cut_off(stale)
     elif fault == "paused":
-        stale.sql("select pg_wal_replay_pause()")
-        until(lambda: stale.sql("select pg_get_wal_replay_pause_state()") == [("paused",)])
+        pause(stale)
     else:
         stale.alter(recovery_min_apply_delay="1h")
         stale.stop()

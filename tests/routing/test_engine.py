@@ -9,7 +9,7 @@ import syncpool
 from syncpool.sqlalchemy import create_engine
 
 from ..helpers import in_thread, until
-from .conftest import reads_reach
+from .conftest import pause, reads_reach
 
 READ = text("select count(*), pg_is_in_recovery() from t")
 
@@ -50,8 +50,7 @@ def test_a_session_that_is_open_on_a_replica_waits_for_a_later_write_or_raises(r
             until(lambda: all(each.sql(READ.text)[0][0] == count for each in cluster.standbys))  # noqa: B023
             assert session.execute(READ).one() == (count, True)
             for standby in cluster.standbys:
-                standby.sql("select pg_wal_replay_pause()")
-                until(lambda: standby.sql("select pg_get_wal_replay_pause_state()") == [("paused",)])  # noqa: B023
+                pause(standby)
             with primary.begin() as conn:
                 conn.execute(text("insert into t values (1)"))
             if resumes:

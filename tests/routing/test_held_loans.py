@@ -8,17 +8,12 @@ from psycopg import IsolationLevel
 from syncpool import DeadlineExceeded, NoReplica, deadline
 from tests.testbed import PgBouncer
 
-from ..helpers import PATIENCE, closes, one, until
+from ..helpers import PATIENCE, closes, one
 from ..promises.ways import WAYS, Loan
-from .conftest import reads_reach
+from .conftest import pause, reads_reach
 
 COUNT = "(select count(*) from t)::text"
 IN_RECOVERY = "select pg_is_in_recovery()"
-
-
-def pause(standby):
-    standby.sql("select pg_wal_replay_pause()")
-    until(lambda: standby.sql("select pg_get_wal_replay_pause_state()") == [("paused",)])
 
 
 @pytest.fixture(params=[None, "transaction"])

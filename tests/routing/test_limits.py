@@ -4,8 +4,7 @@ import pytest
 
 from syncpool import PoolTimeout, TooManyRequests, deadline
 
-from ..helpers import until
-from .conftest import login, reads_reach, served_by, write
+from .conftest import login, pause, reads_reach, served_by, write
 
 
 def test_deadline_bounds_a_read_and_never_fails_a_committed_write(route, cluster):
@@ -51,8 +50,7 @@ def test_token_read_does_not_wait_at_the_limit_of_a_replica_that_is_behind(clust
     standby = cluster.standbys[0]
     router = route([standby.conninfo()], max_lag=600, max_size=3, label_limits={"report": 1})
     reads_reach(router, standby)
-    standby.sql("select pg_wal_replay_pause()")
-    until(lambda: standby.sql("select pg_get_wal_replay_pause_state()") == [("paused",)])
+    pause(standby)
     write(router)
     assert served_by(router, after=router.position()) == cluster.primary.port
     with router.replica(label="report", fallback=False):
